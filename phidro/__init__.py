@@ -1,0 +1,1 @@
+"""Distributionally robust Bayesian optimization with φ-divergences."""
