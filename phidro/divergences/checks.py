@@ -1,0 +1,37 @@
+"""Checks of the radius and the reference weights that users give."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def check_radius(radius: float) -> float:
+    """Return the radius as a float, or say what is wrong with it."""
+    try:
+        number = float(radius)
+    except (TypeError, ValueError):
+        raise ValueError(f"radius must be one number >= 0, got {radius!r}.") from None
+    if not number >= 0:
+        raise ValueError(f"radius must be a number >= 0, got {number}; use 0 for the plain mean.")
+    return number
+
+
+def normalize_weights(weights: Tensor | Sequence[float] | None, n: int, device: torch.device) -> Tensor:
+    """Return relative weights of ``n`` contexts as a float64 distribution; equal weights for ``None``."""
+    if n == 0:
+        raise ValueError("There are no contexts; give at least one.")
+    if weights is None:
+        return torch.full((n,), 1 / n, dtype=torch.float64, device=device)
+    weights = torch.as_tensor(weights, dtype=torch.float64, device=device).detach()
+    if weights.ndim != 1:
+        raise ValueError(f"weights has shape {tuple(weights.shape)}; give a vector with one weight per context.")
+    if len(weights) != n:
+        raise ValueError(f"weights has {len(weights)} entries but there are {n} contexts; give one weight per context.")
+    smallest, largest = torch.stack(weights.aminmax()).tolist()
+    if not (smallest >= 0 and largest < torch.inf):
+        raise ValueError("weights has a negative, infinite or NaN entry; give finite weights >= 0.")
+    if largest == 0:
+        raise ValueError("weights are all zero; give at least one context a positive weight.")
+    weights = weights / largest
+    return weights / weights.sum()

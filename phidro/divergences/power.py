@@ -1,0 +1,119 @@
+"""The worst case for the power family: chi2, kl, reverse_kl, hellinger, neyman_chi2 and Cressie-Read.
+
+The optimal weights are a tilt of the reference with one parameter, theta:
+
+    q ∝ p w,    w = z^(1 / (k - 1)),    z = max(1 - (k - 1) theta u, 0)        (w = exp(-theta u) for k = 1)
+
+Newton's method finds the theta whose Rényi divergence, R = ln(1 + k (k - 1) D) / (k (k - 1)), meets the radius.
+ln R is close to a line of slope 2 in ln theta, so a few steps suffice.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from phidro.divergences.builtin import PowerDivergence
+from phidro.divergences.rows import TINY, Solution, on_minimum, rounding_floor
+
+_MAX_STEPS = 40
+_WORTH_DROPPING = 2**14  # entries; below this, dropping converged rows costs more than it saves
+_RELATIVE_TOLERANCE = 1e-12  # of R; the value is then within about 1e-12 of the range
+_LOG_THETA_LIMIT = 69.0  # a tilt of 1e30 leaves a duality gap of 1e-30
+
+
+class _Tilt(NamedTuple):
+    """Per row, but for ``ratios``."""
+
+    log_theta: Tensor
+    renyi: Tensor
+    mass: Tensor  # E_p[w]
+    ratios: Tensor  # w
+    converged: Tensor
+
+
+def solve_power(gaps: Tensor, weights: Tensor, divergence: PowerDivergence, radius: float) -> Solution:
+    """Solve rows whose ball does not hold the minimum. A row that float64 cannot resolve is marked unconverged."""
+    k, radius = divergence.k, radius / divergence.scale
+    order = k * (k - 1)
+    target = radius if order == 0 else math.log1p(max(order * radius, -1 + 2**-53)) / order
+    tilt = _find_tilt(gaps, weights, k, target)
+
+    adversary = tilt.ratios.mul_(weights).div_(tilt.mass[:, None])
+    log_gain = -tilt.mass.log()  # ln(q / (p w))
+    if k < 1 and (steepest := tilt.log_theta >= _LOG_THETA_LIMIT).any():
+        # Where even the steepest tilt leaves radius unspent, the rest buys mass on the minimum directly.
+        log_kept = (steepest * (k - 1) * (target - tilt.renyi)).clamp(-_LOG_THETA_LIMIT, 0)
+        adversary.mul_(log_kept.exp()[:, None]).addcmul_(on_minimum(gaps, weights), -log_kept.expm1()[:, None])
+        log_gain = log_gain + log_kept
+    theta = tilt.log_theta.exp()
+    lam = ((1 - k) * log_gain).exp() / theta
+    b = (log_gain if k == 1 else ((1 - k) * log_gain).expm1() / (1 - k)) / theta
+    return Solution(adversary, lam / divergence.scale, b, tilt.converged)
+
+
+def _find_tilt(gaps: Tensor, weights: Tensor, k: float, target: float) -> _Tilt:
+    """Return the tilt with R = target: Newton steps inside a shrinking bracket, on the rows that still need them."""
+    tolerance = _RELATIVE_TOLERANCE * target + rounding_floor(len(weights)) / (min(abs(k * (k - 1)), 1) or 1)
+    ratios, scratch = torch.empty_like(gaps), torch.empty_like(gaps)  # fresh memory costs more than the arithmetic
+    log_theta = _small_radius_tilt(gaps, weights, k, target, scratch).log().clamp(max=_LOG_THETA_LIMIT)
+    lower, upper = torch.full_like(log_theta, -math.inf), torch.full_like(log_theta, math.inf)
+    set_aside = []
+    for step in range(1, _MAX_STEPS + 1):
+        renyi, slope, mass = _evaluate(gaps, weights, k, log_theta.exp(), ratios, scratch[: len(gaps)])
+        short = renyi < target
+        done = ((renyi - target).abs() <= tolerance) | (short & (log_theta >= _LOG_THETA_LIMIT))
+        tilt = _Tilt(log_theta, renyi, mass, ratios, done)
+        [left] = (~done).nonzero(as_tuple=True)
+        if len(left) == 0:
+            break
+        lower, upper = torch.where(short, log_theta, lower), torch.where(short, upper, log_theta)
+        reach = 2.0 ** (0.5 + step / 2)  # lets a root far from the first guess be bracketed in a few steps
+        newton = log_theta + ((target / renyi).log() * renyi / slope).clamp(-reach, reach)
+        midpoint = ((lower + upper) / 2).clamp(log_theta - reach, log_theta + reach)
+        moved = torch.where((lower < newton) & (newton < upper), newton, midpoint).clamp(max=_LOG_THETA_LIMIT)
+        log_theta = torch.where(done, log_theta, moved)
+        if 2 * len(left) <= len(gaps) and gaps.numel() > _WORTH_DROPPING and step < _MAX_STEPS:
+            set_aside.append((tilt, left))
+            gaps, log_theta, lower, upper = (each.index_select(0, left) for each in (gaps, log_theta, lower, upper))
+            ratios = torch.empty_like(gaps)
+    for whole, left in reversed(set_aside):
+        tilt = _Tilt(*(all_rows.index_copy_(0, left, rows) for all_rows, rows in zip(whole, tilt, strict=True)))
+    return tilt
+
+
+def _small_radius_tilt(gaps: Tensor, weights: Tensor, k: float, target: float, scratch: Tensor) -> Tensor:
+    """Return the first guess, from R ≈ theta² Var(u) / 2 for a tilt about the mean."""
+    mean = gaps @ weights
+    variance = torch.sub(gaps, mean[:, None], out=scratch).square_() @ weights
+    theta = (2 * target / variance.clamp(min=1e-100)).sqrt()
+    recentre = 1 + abs(k - 1) * theta * mean
+    return theta / recentre if k > 1 else theta * recentre
+
+
+def _evaluate(
+    gaps: Tensor, weights: Tensor, k: float, theta: Tensor, ratios: Tensor, scratch: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Write w into ``ratios``, and return R, dR / d ln theta and E_p[w]."""
+    if k == 1:
+        torch.mul(gaps, -theta[:, None], out=ratios).clamp_(min=-600).exp_()  # denormal numbers are very slow
+        mass = ratios @ weights
+        mean = torch.mul(ratios, gaps, out=scratch) @ weights / mass
+        variance = scratch.mul_(gaps) @ weights / mass - mean.square()
+        return -theta * mean - mass.log(), theta.square() * variance, mass
+
+    base = torch.mul(gaps, ((1 - k) * theta)[:, None], out=scratch).add_(1)
+    if k > 1:
+        base.clamp_(min=0)
+    if k > 2:  # a root of exactly 0 takes the maths library's slow path
+        torch.clamp(base, min=1e-30, out=ratios).pow_(1 / (k - 1) - 1).mul_(base)
+    else:
+        torch.pow(base, 1 / (k - 1), out=ratios)
+    mass = ratios @ weights
+    if k == 0:
+        renyi = mass.log() + base.log_() @ weights
+        return renyi, torch.square(ratios, out=scratch) @ weights / mass - mass, mass
+    above = base.mul_(ratios) @ weights  # E[w z]
+    below = torch.div(ratios, base.clamp_(min=TINY), out=scratch).mul_(ratios) @ weights  # E[w / z]
+    return (above.log() - k * mass.log()) / (k * (k - 1)), (below / mass - mass / above) / (k - 1) ** 2, mass

@@ -1,0 +1,179 @@
+"""The exact worst-case expectation over a φ-divergence ball."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from phidro.divergences.base import Divergence
+from phidro.divergences.builtin import CressieRead, PowerDivergence, TotalVariation, as_divergence
+from phidro.divergences.checks import check_radius, normalize_weights
+from phidro.divergences.general import solve_general
+from phidro.divergences.power import solve_power
+from phidro.divergences.rows import TINY, Solution, on_minimum
+from phidro.divergences.total_variation import solve_total_variation
+from phidro.memory import require_memory
+
+# Entries solved at once: a CPU wants its cache to hold them, and a GPU wants few launches.
+_CPU_BLOCK, _GPU_BLOCK = 2**18, 2**26
+
+
+class ConvergenceError(RuntimeError):
+    """A worst case could not be certified, so none is returned."""
+
+
+@dataclass(frozen=True)
+class WorstCase:
+    """The adversary's answer to each row of values.
+
+    Attributes:
+        value: ``(...)``, the worst expectation. Its gradient in the values is ``weights``.
+        weights: ``(..., n_contexts)``, the distribution that attains it.
+        lam: ``(...)``, the dual of the radius: how fast the value worsens as the radius grows.
+        b: ``(...)``, the dual of the total mass, in the outcome's units and sign.
+
+    Where the optimal duals are a limit, they are that limit. At radius 0, ``lam`` is infinite and ``b`` is the mean.
+    Once the ball holds a distribution on the worst value alone, ``lam`` is 0 and ``b`` is that value.
+    """
+
+    value: Tensor
+    weights: Tensor
+    lam: Tensor
+    b: Tensor
+
+
+def worst_case(
+    values: Tensor | Sequence[float],
+    divergence: str | Divergence,
+    radius: float,
+    weights: Tensor | Sequence[float] | None = None,
+    maximize: bool = True,
+) -> WorstCase:
+    """Return min E_q[values] over all q with D(q || weights) <= radius.
+
+    Args:
+        values: ``(..., n_contexts)``. The result has their dtype and device. A row with a NaN or infinite value
+            gives NaN, and leaves the other rows alone.
+        divergence: ``"chi2"``, ``"kl"``, ``"tv"``, ``"reverse_kl"``, ``"hellinger"``, ``"neyman_chi2"``,
+            or a ``Divergence`` such as ``CressieRead(3)``.
+        radius: The size of the ball; 0 gives the plain mean.
+        weights: ``(n_contexts,)``, relative, so counts are fine. Equal by default.
+        maximize: Whether large values are good. With ``False`` the worst case is the largest expectation.
+
+    >>> round(worst_case([0, 1, 2, 3, 10], "tv", radius=1).value.item(), 9)
+    0.4
+    """
+    if not isinstance(values, Tensor):
+        values = torch.as_tensor(values, dtype=torch.float64)
+    if values.ndim == 0:
+        raise ValueError("values is a single number; give one value per context in its last dimension.")
+    reference = normalize_weights(weights, values.shape[-1], values.device)
+    return solve_worst_case(values, reference, as_divergence(divergence), check_radius(radius), maximize)
+
+
+def solve_worst_case(
+    values: Tensor, weights: Tensor, divergence: Divergence, radius: float, maximize: bool = True
+) -> WorstCase:
+    """``worst_case`` for arguments that are already checked: ``weights`` is a float64 distribution."""
+    copies = values.element_size() / 8 * (1 if maximize else 2)
+    require_memory(copies * values.numel(), f"The worst case of values of shape {tuple(values.shape)}", values.device)
+    if not values.is_floating_point():
+        values = values.double()
+    if maximize:
+        return WorstCase(*_Minimum.apply(values, weights, divergence, radius))
+    value, adversary, lam, b = _Minimum.apply(-values, weights, divergence, radius)
+    return WorstCase(-value, adversary, lam, -b)
+
+
+class _Minimum(torch.autograd.Function):
+    """Solves block by block. The gradient is the adversary's weights (Danskin), so autograd never sees the solver."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, values: Tensor, weights: Tensor, divergence: Divergence, radius: float
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        n = values.shape[-1]
+        value, lam, b = (values.new_empty(values.shape[:-1]) for _ in range(3))
+        adversary = values.new_empty(values.shape)
+        rows, outputs = values.reshape(-1, n), (value.view(-1), adversary.view(-1, n), lam.view(-1), b.view(-1))
+        size = max((_CPU_BLOCK if values.is_cpu else _GPU_BLOCK) // n, 1)
+        for start in range(0, len(rows), size):
+            solved = _solve_values(rows[start : start + size].double(), weights, divergence, radius)
+            for output, block in zip(outputs, solved, strict=True):
+                output[start : start + size] = block
+        ctx.save_for_backward(adversary)
+        ctx.mark_non_differentiable(adversary, lam, b)
+        ctx.set_materialize_grads(False)
+        return value, adversary, lam, b
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor | None, *_: None) -> tuple[Tensor | None, None, None, None]:
+        [adversary] = ctx.saved_tensors
+        return None if gradient is None else gradient[..., None] * adversary, None, None, None
+
+
+def _solve_values(
+    values: Tensor, weights: Tensor, divergence: Divergence, radius: float
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Shift and scale each row to gaps in [0, 1], solve, and return to the units of the values."""
+    gaps = values * 0
+    poison = gaps.sum(-1)  # NaN for a row with a value that is not finite, else 0
+    if (radius == 0 or not divergence.reaches_zero_weights) and not weights.all():
+        values = values.where(weights > 0, values[:, weights.argmax(), None])  # out of reach, so without effect
+    low = values.amin(-1, keepdim=True)
+    span = (values.amax(-1, keepdim=True) - low).clamp(min=TINY)
+    torch.sub(values, low, out=gaps).div_(span).nan_to_num_(0.0)
+    low, span = low[:, 0], span[:, 0] + poison
+
+    adversary, lam, b, converged = _solve_gaps(gaps, weights, divergence, radius)
+    if not converged.all():
+        raise ConvergenceError(
+            f"The worst case for {type(divergence).__name__} at radius {radius} did not converge in "
+            f"{int((~converged).sum())} rows. Check that phi is convex with phi(1) = 0, and that conjugate(s) is "
+            "the supremum of s * t - phi(t) over t >= 0."
+        )
+    if not divergence.reaches_zero_weights:
+        adversary *= weights.sign()
+    value = low + span * gaps.mul_(adversary).sum(-1)
+    return value, adversary.add_(poison[:, None]), span * lam, low + span * b
+
+
+def _solve_gaps(gaps: Tensor, weights: Tensor, divergence: Divergence, radius: float) -> Solution:
+    """Answer the two limits directly, and hand the other rows to a solver."""
+    zeros = torch.zeros_like(gaps[:, 0])
+    if radius == 0:
+        return Solution(weights.expand_as(gaps).clone(), zeros + math.inf, gaps @ weights, zeros == 0)
+    [interior] = (~(_cost_of_minimum(gaps, weights, divergence) <= radius)).nonzero(as_tuple=True)
+    if len(interior) == len(gaps):
+        return _solve_interior(gaps, weights, divergence, radius)
+    solution = Solution(on_minimum(gaps, weights), zeros, zeros.clone(), zeros == 0)
+    if len(interior):
+        solution.update(interior, _solve_interior(gaps[interior], weights, divergence, radius))
+    return solution
+
+
+def _cost_of_minimum(gaps: Tensor, weights: Tensor, divergence: Divergence) -> Tensor:
+    """Return the divergence of the nearest distribution that lies wholly on each row's minimum."""
+    mask = gaps.sign()
+    outside = mask @ weights
+    inside = mask.neg_().add_(1) @ weights
+    gained = torch.where(inside > 0, inside * divergence.phi(1 / inside), divergence.slope_at_infinity)
+    return torch.where(outside > 0, gained + outside * divergence.phi_at_zero, 0.0)
+
+
+def _solve_interior(gaps: Tensor, weights: Tensor, divergence: Divergence, radius: float) -> Solution:
+    """Pick the solver by exact type, since a subclass may have changed phi."""
+    if type(divergence) is TotalVariation:
+        return solve_total_variation(gaps, weights, radius)
+    if not (type(divergence) is PowerDivergence or type(divergence) is CressieRead):
+        return solve_general(gaps, weights, divergence, radius)
+    solution = solve_power(gaps, weights, divergence, radius)
+    [hard] = (~solution.converged).nonzero(as_tuple=True)
+    if len(hard):
+        solution.update(hard, solve_general(gaps[hard], weights, divergence, radius))
+    return solution

@@ -1,0 +1,41 @@
+"""The worst case in a total-variation ball."""
+
+import torch
+from torch import Tensor
+
+from phidro.divergences.rows import TINY, Solution, on_minimum
+
+_SORT_UP_TO = 4096  # entries; beyond this a sort costs more than the bisection's many small calls
+
+
+def solve_total_variation(gaps: Tensor, weights: Tensor, radius: float) -> Solution:
+    """Move radius / 2 of the mass from the best contexts to the worst. Contexts tied at the cut share the loss."""
+    moved = radius / 2
+    cut = (_cut_by_sorting if gaps.numel() <= _SORT_UP_TO else _cut_by_bisection)(gaps, weights, moved)
+    above = torch.gt(gaps, cut, out=torch.empty_like(gaps))
+    tied = torch.eq(gaps, cut, out=torch.empty_like(gaps))
+    lost = ((moved - above @ weights) / (tied @ weights).clamp(min=TINY)).clamp(0, 1)
+    kept = above.addcmul_(tied, lost[:, None]).neg_().add_(1).mul_(weights)
+    dual = cut[:, 0] / 2
+    return Solution(kept.add_(on_minimum(gaps, weights), alpha=moved), dual, dual.clone(), dual.isfinite())
+
+
+def _cut_by_sorting(gaps: Tensor, weights: Tensor, moved: float) -> Tensor:
+    """Return the largest gap with a mass of ``moved`` at or above it, ``(rows, 1)``."""
+    ordered, order = gaps.sort(descending=True)
+    position = (weights[order].cumsum(-1) < moved).sum(-1, keepdim=True)
+    return ordered.gather(-1, position.clamp(max=len(weights) - 1))
+
+
+def _cut_by_bisection(gaps: Tensor, weights: Tensor, moved: float) -> Tensor:
+    """Return the same cut. Seven halvings more than n contexts need leave a few rows in a hundred to sort."""
+    mask = torch.empty_like(gaps)
+    upper = torch.ones_like(gaps[:, :1])  # the mass above it stays below `moved`
+    for halving in range(1, len(weights).bit_length() + 7):
+        step = 0.5**halving
+        too_little = torch.gt(gaps, upper - step, out=mask) @ weights < moved
+        upper.sub_(too_little[:, None].to(upper.dtype), alpha=step)
+    cut = torch.le(gaps, upper, out=mask).mul_(gaps).amax(-1, keepdim=True)
+    [crowded] = (torch.ge(gaps, cut, out=mask) @ weights < moved).nonzero(as_tuple=True)
+    cut[crowded] = _cut_by_sorting(gaps[crowded], weights, moved)
+    return cut
