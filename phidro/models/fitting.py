@@ -1,0 +1,86 @@
+"""Fitting a GP's hyperparameters."""
+
+import math
+
+import gpytorch
+import numpy as np
+import scipy.optimize
+import torch
+from botorch.exceptions import ModelFittingError
+from botorch.fit import fit_gpytorch_mll
+from botorch.models import SingleTaskGP
+from botorch.models.gpytorch import GPyTorchModel
+from botorch.optim.utils import get_parameters_and_bounds
+from gpytorch.likelihoods import GaussianLikelihood
+from gpytorch.mlls import ExactMarginalLogLikelihood
+from linear_operator import to_dense
+from linear_operator.utils.cholesky import psd_safe_cholesky
+from threadpoolctl import threadpool_limits
+from torch import Tensor
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+
+_LARGEST = 1e8  # bounds a positive hyperparameter, so that a wild line-search step cannot overflow
+
+
+def fit_hyperparameters(model: GPyTorchModel) -> None:
+    """Maximise the marginal likelihood times the priors, in place.
+
+    This is the objective of ``fit_gpytorch_mll``. A plain ``SingleTaskGP`` gets there several times sooner, with
+    dense algebra and with its positive parameters on a log scale; other models are handed to BoTorch.
+    """
+    plain = type(model) is SingleTaskGP and type(model.likelihood) is GaussianLikelihood
+    if not plain or model.train_targets.ndim != 1 or hasattr(model, "input_transform"):
+        fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
+        return
+
+    model.train()
+    named, ranges = get_parameters_and_bounds(model, requires_grad=True)
+    parameters = list(named.values())
+    start = parameters_to_vector(parameters).detach()
+    limits = np.array(
+        [
+            [float(limit) for limit in ranges.get(name, (-math.inf, math.inf))]
+            for name, parameter in named.items()
+            for _ in range(parameter.numel())
+        ]
+    )
+    positive = limits[:, 0] > 0
+    limits[positive] = np.log(limits[positive].clip(max=_LARGEST))
+
+    def assign(free: np.ndarray) -> np.ndarray:
+        values = np.exp(free, out=free.copy(), where=positive)
+        vector_to_parameters(start.new_tensor(values), parameters)
+        return values
+
+    def loss(free: np.ndarray) -> tuple[float, np.ndarray]:
+        values = assign(free)
+        with torch.enable_grad():
+            value = _negative_log_posterior(model)
+        gradient = parameters_to_vector(torch.autograd.grad(value, parameters)).cpu().numpy()
+        return value.item(), gradient * np.where(positive, values, 1)
+
+    free = start.double().cpu().numpy()
+    np.log(free, out=free, where=positive)
+    with threadpool_limits(1, user_api="blas"):
+        # A change of 1e-7 in the log posterior is far below anything that the data can tell apart.
+        result = scipy.optimize.minimize(loss, free, jac=True, method="L-BFGS-B", bounds=limits, options={"ftol": 1e-7})
+    if not np.isfinite([result.fun, *result.x]).all():
+        raise ModelFittingError("The marginal likelihood is not finite.")
+    assign(result.x)
+    model.eval()
+
+
+def _negative_log_posterior(model: SingleTaskGP) -> Tensor:
+    """Up to a constant. Its gradient in K, (K^-1 - alpha alpha') / 2, is written out to spare autograd the Cholesky."""
+    [inputs], targets = model.train_inputs, model.train_targets
+    with gpytorch.settings.lazily_evaluate_kernels(False):
+        covariance = to_dense(model.covar_module(inputs)) + model.likelihood.noise.expand(len(inputs)).diag()
+    residual = targets - model.mean_module(inputs)
+    with torch.no_grad():
+        factor = psd_safe_cholesky(covariance)
+        alpha = torch.cholesky_solve(residual[:, None], factor)[:, 0]
+        slope = torch.cholesky_inverse(factor).addr_(alpha, alpha, alpha=-1) / 2
+        value = residual @ alpha / 2 + factor.diagonal().log().sum()
+    linearised = (slope * covariance).sum() + alpha @ residual
+    log_prior = sum(prior.log_prob(closure(module)).sum() for _, module, prior, closure, _ in model.named_priors())
+    return value + (linearised - linearised.detach()) - log_prior

@@ -1,0 +1,120 @@
+"""The solver, the posterior and the ascent stay on the device of their inputs, and seldom read from it."""
+
+import pytest
+import torch
+from gpytorch.kernels import MaternKernel
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import phidro
+from phidro.acquisition.joint_ascent import adam_round
+from phidro.acquisition.joint_objective import JointObjective
+from tests.gps import make_gp, rand
+from tests.oracles import NAMES, divergence_named
+
+ALL = [*NAMES, "jensen_shannon"]
+KERNELS = {"low_rank": dict, "direct": lambda: {"covar_module": MaternKernel()}}
+BOUNDS = torch.tensor([[0.0, 0.0], [1.0, 1.0]], dtype=torch.float64)
+aten = torch.ops.aten
+
+
+class HostReads(TorchDispatchMode):
+    """Counts the operations that would make the host wait for a GPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        masked = func is aten.index.Tensor and any(i is not None and i.dtype == torch.bool for i in args[1])
+        self.count += masked or func in (aten._local_scalar_dense.default, aten.nonzero.default, aten.equal.default)
+        return func(*args, **(kwargs or {}))
+
+
+def dual_of(route, name="kl", device="cpu"):
+    ball = phidro.PhiBall(rand(100, 1).to(device), divergence_named(name), 0.3)
+    return phidro.DualUpperConfidenceBound(make_gp(**KERNELS[route]()).to(device), ball)
+
+
+def value_and_gradient(function, inputs):
+    inputs = inputs.clone().requires_grad_()
+    value = function(inputs)
+    return value.detach().cpu(), torch.autograd.grad(value.sum(), inputs)[0].cpu()
+
+
+@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("radius", [0, 0.3, 1e3])
+def test_the_solver_creates_no_tensor_on_the_default_device(name, radius):
+    values, weights = rand(100, 200), rand(200).index_fill(0, torch.tensor(0), 0)
+    values = values[:3] if name == "jensen_shannon" else values
+
+    def solve(v):
+        return phidro.worst_case(v, divergence_named(name), radius, weights).value
+
+    with torch.device("meta"):
+        actual = value_and_gradient(solve, values)
+    torch.testing.assert_close(actual, value_and_gradient(solve, values))
+
+
+@pytest.mark.parametrize("route", KERNELS)
+def test_the_posterior_and_the_ascent_create_no_tensor_on_the_default_device(route):
+    x = rand(4, 2, seed=1)
+
+    def work(dual):
+        objective = JointObjective(dual, BOUNDS, x)
+        z = adam_round(objective, objective.lift(x)[0], [0], 0.05, 0.01, steps=3)
+        return z, value_and_gradient(dual.exact, x[:, None, :]), dual(torch.cat([x, x], -1)[:, None, :])
+
+    dual = dual_of(route)
+    with torch.device("meta"):
+        actual = work(dual)
+    torch.testing.assert_close(actual, work(dual_of(route)))
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("rows", [1, 1024])
+def test_a_solve_reads_from_the_device_a_few_times_however_many_rows(name, rows):
+    ball, values = phidro.PhiBall(rand(256, 1), name, 0.3), rand(rows, 256)
+    with HostReads() as reads:
+        ball.worst_case(values)
+    assert 1 <= reads.count <= 20
+
+
+@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("route", KERNELS)
+def test_an_ascent_step_never_reads_from_the_device(route, name):
+    x = rand(4, 2, seed=1)
+    objective = JointObjective(dual_of(route, name), BOUNDS, x)
+    z, _ = objective.lift(x)
+    with HostReads() as reads:
+        moved = adam_round(objective, z, [], 0.05, 0.01, steps=3)
+    assert reads.count == 0
+    assert not torch.equal(moved, z)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ALL)
+def test_the_solver_on_cuda_matches_the_cpu(name):
+    def solve(values):
+        result = phidro.worst_case(values, divergence_named(name), 0.3, rand(256))
+        assert result.weights.device == values.device
+        return result.value
+
+    torch.testing.assert_close(
+        value_and_gradient(solve, rand(99, 256).cuda()), value_and_gradient(solve, rand(99, 256))
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("route", KERNELS)
+def test_the_bound_on_cuda_matches_the_cpu(route):
+    X = rand(9, 1, 2, seed=1)
+    on_cuda = value_and_gradient(dual_of(route, device="cuda").exact, X.cuda())
+    torch.testing.assert_close(on_cuda, value_and_gradient(dual_of(route).exact, X))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", ["scipy", "adam"])
+def test_the_joint_ascent_on_cuda_matches_the_cpu(method):
+    x, value = phidro.optimize_dual_acqf(dual_of("low_rank", device="cuda"), BOUNDS.cuda(), method=method)
+    assert x.is_cuda
+    assert value.item() == pytest.approx(phidro.optimize_dual_acqf(dual_of("low_rank"), BOUNDS)[1].item(), abs=1e-3)
