@@ -1,0 +1,242 @@
+"""The maximum mean discrepancy ball of kernel DRBO (Kirschner, Bogunovic, Jegelka and Krause, 2020)."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Self
+
+import numpy as np
+import scipy.optimize
+import torch
+from torch import Tensor
+
+from phidro.ambiguity.base import as_contexts, check_values
+from phidro.ambiguity.phi_ball import PhiBall
+from phidro.divergences import ConvergenceError, check_radius, normalize_weights
+
+Lengthscale = float | Sequence[float] | Tensor
+Matrix = Tensor | Sequence[Sequence[float]]
+
+_NEGLIGIBLE = 1e-8  # eigenvalues below this share of radius² move an MMD by less than the solver's own tolerance
+_MATCHING_DRAWS = 64  # each is used with both signs
+
+
+@dataclass(frozen=True)
+class MMDWorstCase:
+    """The worst expectation, ``(...)``, and its gradient: the distribution that attains it, ``(..., n_contexts)``."""
+
+    value: Tensor
+    weights: Tensor
+
+
+class MMDBall:
+    """All distributions q over the contexts with sqrt((q - weights)' K (q - weights)) <= radius. Immutable.
+
+    Each row of values costs one cone program on the CPU. Needs ``phidro[mmd]``; give each thread its own ball.
+
+    Args:
+        contexts: ``(n_contexts, d_c)``, in the units of the model's inputs.
+        radius: The size of the ball; 0 gives the plain mean.
+        weights: ``(n_contexts,)``, relative, so counts are fine. Equal by default.
+        lengthscale: Of the RBF kernel K; one number, or one per column. By default the median distance between
+            distinct contexts.
+        kernel: ``(n_contexts, n_contexts)``, a positive semidefinite K to use in place of the RBF kernel.
+    """
+
+    def __init__(
+        self,
+        contexts: Matrix,
+        radius: float,
+        weights: Tensor | Sequence[float] | None = None,
+        *,
+        lengthscale: Lengthscale | None = None,
+        kernel: Matrix | None = None,
+    ) -> None:
+        self._contexts = as_contexts(contexts)
+        self._radius = check_radius(radius)
+        self._weights = normalize_weights(weights, len(self._contexts), torch.device("cpu"))
+        self._kernel = _kernel_matrix(self._contexts.cpu().double(), lengthscale, kernel)
+        self._program = _Program(self._kernel.numpy(), self._weights.numpy(), self._radius)
+
+    @classmethod
+    def matching(cls, ball: PhiBall, *, lengthscale: Lengthscale | None = None, kernel: Matrix | None = None) -> Self:
+        """Return the MMD ball that is as pessimistic as a φ-ball, on the same contexts and weights.
+
+        Both have the same average worst case over a fixed set of 128 functions drawn from GP(0, K): their mean
+        widths are equal. The search costs about a thousand solves, and its answer is remembered.
+        """
+        matrix = _kernel_matrix(ball.contexts.cpu().double(), lengthscale, kernel)
+        target = ball.worst_case(torch.from_numpy(_prior_draws(matrix.numpy()))).value.mean().item()
+        weights = normalize_weights(ball.weights, len(matrix), matrix.device)
+        radius = _radius_for(target, matrix.numpy().tobytes(), weights.numpy().tobytes()) if ball.radius else 0.0
+        return cls(ball.contexts, radius, weights, kernel=matrix)
+
+    @property
+    def contexts(self) -> Tensor:
+        """``(n_contexts, d_c)``."""
+        return self._contexts
+
+    @property
+    def weights(self) -> Tensor:
+        """``(n_contexts,)``, the reference distribution, with the dtype and device of the contexts."""
+        return self._weights.to(self._contexts)
+
+    @property
+    def kernel(self) -> Tensor:
+        """``(n_contexts, n_contexts)``, the matrix K."""
+        return self._kernel.to(self._contexts, copy=True)
+
+    @property
+    def radius(self) -> float:
+        """The size of the ball."""
+        return self._radius
+
+    def worst_case(self, values: Tensor, maximize: bool = True) -> MMDWorstCase:
+        """Return the worst expectation of ``values``, ``(..., n_contexts)``. A row that is not finite gives NaN."""
+        check_values(values, len(self._weights))
+        values = values if values.is_floating_point() else values.double()
+        rows = values.detach().reshape(-1, len(self._weights)).cpu().double().numpy()
+        adversary = torch.from_numpy(self._program.minimize(rows if maximize else -rows)).to(values).view(values.shape)
+        return MMDWorstCase((adversary * values).sum(-1), adversary)
+
+    def to(self, device: torch.device | str) -> Self:
+        """Return the same ball on another device."""
+        return type(self)(self._contexts.to(device), self._radius, self._weights, kernel=self._kernel)
+
+    def __repr__(self) -> str:
+        return f"MMDBall({len(self._contexts)} contexts, radius={self._radius})"
+
+
+def data_driven_mmd_radius(samples: int, delta: float = 0.05) -> float:
+    """Return Kirschner et al.'s radius after t samples, (2 + sqrt(2 ln(6 t² / delta))) / sqrt(t).
+
+    For a kernel bounded by 1, the ball around the empirical distribution then holds the true one at every t at once,
+    with probability at least 1 - delta.
+    """
+    if not (samples >= 1 and 0 < delta < 1):
+        raise ValueError(f"Give samples >= 1 and 0 < delta < 1; got samples={samples} and delta={delta}.")
+    return (2 + math.sqrt(2 * math.log(6 * samples**2 / delta))) / math.sqrt(samples)
+
+
+class _Program:
+    """min gaps' q over the ball: a cone program that is compiled once, with a low-rank root in place of K."""
+
+    def __init__(self, kernel: np.ndarray, weights: np.ndarray, radius: float) -> None:
+        try:
+            import cvxpy as cp
+        except ImportError as error:
+            raise ImportError(
+                "MMDBall needs CVXPY and Clarabel; install them with pip install 'phidro[mmd]'."
+            ) from error
+        self.kernel, self.weights, self.radius = kernel, weights, radius
+        self.holds_point_mass = _distances_to_point_masses(kernel, weights) <= radius
+        self.gaps, self.adversary = cp.Parameter(len(weights)), cp.Variable(len(weights))
+        if radius > 0 and not self.holds_point_mass.all():
+            root = _root(kernel, _NEGLIGIBLE * radius**2) / radius
+            inside = cp.SOC(cp.Constant(1.0), root @ self.adversary - root @ weights)
+            constraints = [self.adversary >= 0, cp.sum(self.adversary) == 1, inside]
+            self.problem = cp.Problem(cp.Minimize(self.gaps @ self.adversary), constraints)
+
+    def minimize(self, rows: np.ndarray) -> np.ndarray:
+        """Return the worst distribution for each row of values."""
+        adversary = np.full_like(rows, np.nan)
+        for position in np.flatnonzero(np.isfinite(rows).all(-1)):
+            row = rows[position]
+            worst, span = row.argmin(), np.ptp(row)
+            if self.radius == 0 or span == 0:
+                adversary[position] = self.weights
+            elif self.holds_point_mass[worst]:
+                adversary[position] = np.arange(len(row)) == worst
+            else:
+                adversary[position] = self._solve((row - row[worst]) / span)
+        return adversary
+
+    def _solve(self, gaps: np.ndarray) -> np.ndarray:
+        import cvxpy as cp
+
+        self.gaps.value = gaps
+        try:
+            self.problem.solve(solver=cp.CLARABEL, warm_start=False)
+            status = self.problem.status
+        except cp.SolverError:
+            status = cp.SOLVER_ERROR
+        if status != cp.OPTIMAL:
+            raise ConvergenceError(
+                f"Clarabel ended with status {status!r} on an MMD ball of radius {self.radius}. "
+                "A radius near 0 is ill-conditioned; use a larger one, or 0 for the plain mean."
+            )
+        adversary = np.clip(self.adversary.value, 0, None)
+        return adversary / adversary.sum()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A solved problem holds Clarabel's own objects, which cannot be pickled."""
+        return type(self), (self.kernel, self.weights, self.radius)
+
+
+def _kernel_matrix(contexts: Tensor, lengthscale: Lengthscale | None, kernel: Matrix | None) -> Tensor:
+    """Return K in float64 on the CPU, or say what is wrong with the arguments."""
+    if kernel is None:
+        return _rbf(contexts, lengthscale)
+    if lengthscale is not None:
+        raise ValueError("Give a lengthscale or a kernel matrix, not both.")
+    n, matrix = len(contexts), torch.as_tensor(kernel, dtype=torch.float64, device="cpu").detach()
+    if matrix.shape != (n, n):
+        raise ValueError(
+            f"kernel has shape {tuple(matrix.shape)} but there are {n} contexts; give an {n} x {n} matrix."
+        )
+    slack = 1e-6 * matrix.abs().max()  # admits a matrix computed in float32
+    symmetric = slack.isfinite() and (matrix - matrix.T).abs().max() <= slack
+    if not (symmetric and torch.linalg.eigvalsh(matrix)[0] >= -n * slack):
+        raise ValueError("kernel must be finite, symmetric and positive semidefinite.")
+    return (matrix + matrix.T) / 2
+
+
+def _rbf(contexts: Tensor, lengthscale: Lengthscale | None) -> Tensor:
+    if lengthscale is None:
+        distances = torch.pdist(contexts)
+        lengthscale = distances[distances > 0].median() if distances.any() else 1.0
+    scale, d_c = torch.as_tensor(lengthscale, dtype=torch.float64, device="cpu").detach().flatten(), contexts.shape[-1]
+    if len(scale) not in (1, d_c) or not (scale > 0).all():
+        raise ValueError(f"lengthscale is {scale.tolist()}; give one positive number, or one per column ({d_c}).")
+    scaled = contexts / scale
+    return torch.cdist(scaled, scaled, compute_mode="donot_use_mm_for_euclid_dist").square().div(-2).exp()
+
+
+def _root(kernel: np.ndarray, negligible: float = 0.0) -> np.ndarray:
+    """Return R with R' R = K and few rows, leaving out eigenvalues that are negligible or mere rounding."""
+    eigenvalues, eigenvectors = np.linalg.eigh(kernel)
+    kept = eigenvalues >= min(max(negligible, 1e-14 * eigenvalues[-1]), eigenvalues[-1])
+    return (eigenvectors[:, kept] * np.sqrt(eigenvalues[kept])).T
+
+
+def _distances_to_point_masses(kernel: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    embedding = kernel @ weights
+    return np.sqrt((kernel.diagonal() - 2 * embedding + weights @ embedding).clip(min=0))
+
+
+def _prior_draws(kernel: np.ndarray) -> np.ndarray:
+    """Return the same draws from N(0, K) at every call, in pairs of opposite sign."""
+    # The symmetric root does not depend on the signs that LAPACK gives the eigenvectors.
+    root = _root(kernel)
+    lengths = np.linalg.norm(root, axis=1, keepdims=True).clip(min=np.finfo(float).tiny)
+    draws = np.random.default_rng(0).standard_normal((_MATCHING_DRAWS, len(kernel))) @ (root / lengths).T @ root
+    return np.concatenate([draws, -draws])
+
+
+@lru_cache(maxsize=8)
+def _radius_for(target: float, kernel_bytes: bytes, weights_bytes: bytes) -> float:
+    """Return the radius at which the prior draws have the given average worst case. Bytes can key the cache."""
+    weights = np.frombuffer(weights_bytes)
+    kernel = np.frombuffer(kernel_bytes).reshape(len(weights), -1)
+    draws = _prior_draws(kernel)
+
+    def excess(radius: float) -> float:
+        return (_Program(kernel, weights, radius).minimize(draws) * draws).sum(-1).mean() - target
+
+    everything = float(_distances_to_point_masses(kernel, weights).max())
+    if excess(0.0) <= 0:
+        return 0.0
+    if excess(everything) >= -1e-12 * abs(target):
+        return everything
+    return scipy.optimize.brentq(excess, 0.0, everything, rtol=1e-3)

@@ -1,0 +1,204 @@
+"""Rules that set the radius of a φ-ball as data arrive."""
+
+import inspect
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Protocol
+
+from phidro.ambiguity import coverage
+from phidro.ambiguity.l1_bounds import radius_within_l1
+from phidro.divergences import Divergence, check_radius
+from phidro.divergences.builtin import TotalVariation
+
+
+class RadiusRule(Protocol):
+    """Gives the radius for one step of an optimization."""
+
+    def __call__(self, divergence: Divergence, *, step: int, samples: int | None, contexts: int) -> float:
+        """Return the radius.
+
+        Args:
+            divergence: The divergence that measures the ball.
+            step: The number of observations so far, at least 1.
+            samples: The size of the sample that the reference was made from; ``None`` if it was given outright.
+            contexts: The number of contexts.
+        """
+
+
+@dataclass(frozen=True)
+class ConstantRadius:
+    """The same radius at every step: for a shift that more data will not remove."""
+
+    radius: float
+
+    def __post_init__(self) -> None:
+        check_radius(self.radius)
+
+    def __call__(self, divergence: Divergence, *, step: int, samples: int | None, contexts: int) -> float:
+        return float(self.radius)
+
+
+@dataclass(frozen=True)
+class PaperSchedule:
+    """Gamma^-1(1 / (sqrt(t) + sqrt(t + 1))) at step t, which keeps the paper's regret bound of order sqrt(T)."""
+
+    def __call__(self, divergence: Divergence, *, step: int, samples: int | None, contexts: int) -> float:
+        _check_count("step", step)
+        return radius_within_l1(divergence, 1 / (math.sqrt(step) + math.sqrt(step + 1)))
+
+
+@dataclass(frozen=True)
+class DecayingRadius:
+    """scale / samples, or scale / step for a reference given outright. Works at any size and claims no coverage."""
+
+    scale: float
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.scale, Real) and 0 <= self.scale < math.inf):
+            raise ValueError(f"The scale of a decaying radius must be a finite number >= 0, got {self.scale!r}.")
+
+    def __call__(self, divergence: Divergence, *, step: int, samples: int | None, contexts: int) -> float:
+        return self.scale / (_check_count("step", step) if samples is None else _check_count("samples", samples))
+
+
+@dataclass(frozen=True)
+class CoverValue:
+    """phi''(1) χ²(1, 2 level - 1) / 2n: one decision's worst case is below its true mean with probability ``level``.
+
+    The formula is asymptotic, so the rule refuses a sample at which it falls short in simulation. It is not for tv.
+
+    Attributes:
+        level: The confidence level.
+        samples: n, the size of the sample behind the reference. By default the one that the caller passes.
+    """
+
+    level: float = 0.95
+    samples: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_settings(self.level, self.samples)
+
+    def __call__(self, divergence: Divergence, *, step: int, samples: int | None, contexts: int) -> float:
+        n = _sample_size(self, samples)
+        _check_simulable(self, divergence)
+        needed = _remembered(coverage.samples_to_cover_value, divergence)(divergence, self.level)
+        return _if_enough(self, coverage.value_radius(divergence, n, self.level), n, needed, "")
+
+
+@dataclass(frozen=True)
+class CoverDistribution:
+    """A ball that holds the true distribution on the m contexts with probability ``level``.
+
+    For tv the radius is sqrt(2 / n ln((2^m - 2) / (1 - level))), which holds for any n. For the others it is
+    phi''(1) χ²(m - 1, level) / 2n, which is asymptotic, so the rule refuses a sample at which it falls short in
+    simulation. The m contexts must be all that can occur. Attributes are those of ``CoverValue``.
+    """
+
+    level: float = 0.95
+    samples: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_settings(self.level, self.samples)
+
+    def __call__(self, divergence: Divergence, *, step: int, samples: int | None, contexts: int) -> float:
+        n, m = _sample_size(self, samples), _check_count("contexts", contexts)
+        if m == 1:
+            return 0.0
+        if type(divergence) is TotalVariation:
+            return min(math.sqrt(2 / n * (math.log(2**m - 2) - math.log(1 - self.level))), 2.0)
+        _check_simulable(self, divergence)
+        needed = _remembered(coverage.samples_to_cover_distribution, divergence)(divergence, m, self.level)
+        radius = coverage.distribution_radius(divergence, n, m, self.level)
+        return _if_enough(self, radius, n, needed, f" on {m} contexts")
+
+
+_NAMED: dict[str, Callable[[float], RadiusRule]] = {
+    "value": CoverValue,
+    "distribution": CoverDistribution,
+    "decay": DecayingRadius,
+}
+
+
+def as_radius_rule(spec: float | str | RadiusRule) -> RadiusRule:
+    """Return the rule for a number or for a name such as ``"schedule"`` or ``"value:0.95"``, or the rule given."""
+    if isinstance(spec, str):
+        name, _, argument = spec.partition(":")
+        if spec == "schedule":
+            return PaperSchedule()
+        if name in _NAMED and (number := _as_number(argument)) is not None:
+            return _NAMED[name](number)
+    elif callable(spec) and not isinstance(spec, type):
+        return spec
+    if not isinstance(spec, bool) and (number := _as_number(spec)) is not None:
+        return ConstantRadius(number)
+    raise ValueError(
+        f"Unknown radius {spec!r}; give a number >= 0, 'schedule', 'value:LEVEL' or 'distribution:LEVEL' with a level "
+        "such as 0.95, 'decay:SCALE' for SCALE / samples, or a rule such as phidro.CoverValue(0.95, samples=500)."
+    )
+
+
+def _as_number(spec: object) -> float | None:
+    """Text counts too, since YAML reads 1e-3 as text."""
+    try:
+        return float(spec)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        return None
+
+
+def _check_count(name: str, count: int) -> int:
+    if not (isinstance(count, Integral) and count >= 1):
+        raise ValueError(f"{name} must be a whole number >= 1, got {count!r}.")
+    return int(count)
+
+
+def _check_settings(level: float, samples: int | None) -> None:
+    if not (isinstance(level, Real) and 0.5 < level < 1):
+        raise ValueError(f"level must lie between 0.5 and 1, such as 0.95; got {level!r}.")
+    if samples is not None:
+        _check_count("samples", samples)
+
+
+def _sample_size(rule: CoverValue | CoverDistribution, samples: int | None) -> int:
+    if (n := rule.samples or samples) is None:
+        name = type(rule).__name__
+        raise ValueError(
+            f"{name} needs the size of the sample behind the reference, but this reference was given outright. "
+            f"If it was counted from n draws, use {name}({rule.level}, samples=n); otherwise give a number."
+        )
+    return _check_count("samples", n)
+
+
+def _check_simulable(rule: CoverValue | CoverDistribution, divergence: Divergence) -> None:
+    if coverage.curvature(divergence) is None:
+        reason = f"needs phi''(1) > 0, which {type(divergence).__name__} does not have"
+    elif rule.level > coverage.HIGHEST_LEVEL:
+        reason = f"is asymptotic, and simulation cannot check a level above {coverage.HIGHEST_LEVEL}"
+    else:
+        return
+    raise ValueError(f"{type(rule).__name__}({rule.level}) {reason}. {_always_valid(rule.level)}")
+
+
+def _remembered(search: Callable[..., int | None], divergence: Divergence) -> Callable[..., int | None]:
+    """A user's divergence may be a mutable dataclass, which cannot key the search's cache."""
+    return search if isinstance(divergence, Hashable) else inspect.unwrap(search)
+
+
+def _if_enough(rule: CoverValue | CoverDistribution, radius: float, n: int, needed: int | None, where: str) -> float:
+    """Return the radius, or refuse and say what to use instead."""
+    if needed is not None and n >= needed:
+        return radius
+    need = "fell short at every size simulated" if needed is None else f"needs {needed} samples in simulation"
+    raise ValueError(
+        f"{type(rule).__name__}({rule.level}) cannot deliver its level from {n} samples{where}: with this divergence "
+        f"it {need}. To start from few observations use radius='decay:{radius * n:.3g}', the same radius with no "
+        f"claim of coverage, or a constant. {_always_valid(rule.level)}"
+    )
+
+
+def _always_valid(level: float) -> str:
+    return (
+        f"For a guarantee at any sample size, on a finite list of contexts, use divergence='tv' with "
+        f"radius='distribution:{level}'."
+    )
