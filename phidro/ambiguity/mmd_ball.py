@@ -19,6 +19,13 @@ Lengthscale = float | Sequence[float] | Tensor
 Matrix = Tensor | Sequence[Sequence[float]]
 
 _NEGLIGIBLE = 1e-8  # eigenvalues below this share of radius² move an MMD by less than the solver's own tolerance
+_GAP_TOLERANCE = 1e-6  # of a row's range; the duality gap decides whether a solve counts, not the solver's status
+_SETTINGS: list[dict[str, bool]] = [  # Clarabel's, fastest first; its defaults alone often fail at 500 contexts
+    {"equilibrate_enable": False, "iterative_refinement_enable": False},
+    {"equilibrate_enable": False},
+    {},
+]
+_TINY = np.finfo(float).tiny
 _MATCHING_DRAWS = 64  # each is used with both signs
 
 
@@ -33,7 +40,7 @@ class MMDWorstCase:
 class MMDBall:
     """All distributions q over the contexts with sqrt((q - weights)' K (q - weights)) <= radius. Immutable.
 
-    Each row of values costs one cone program on the CPU. Needs ``phidro[mmd]``; give each thread its own ball.
+    Each row of values costs one cone program on the CPU, certified to 1e-6 of the row's range. Needs ``phidro[mmd]``.
 
     Args:
         contexts: ``(n_contexts, d_c)``, in the units of the model's inputs.
@@ -131,12 +138,12 @@ class _Program:
             ) from error
         self.kernel, self.weights, self.radius = kernel, weights, radius
         self.holds_point_mass = _distances_to_point_masses(kernel, weights) <= radius
-        self.gaps, self.adversary = cp.Parameter(len(weights)), cp.Variable(len(weights))
         if radius > 0 and not self.holds_point_mass.all():
-            root = _root(kernel, _NEGLIGIBLE * radius**2) / radius
-            inside = cp.SOC(cp.Constant(1.0), root @ self.adversary - root @ weights)
-            constraints = [self.adversary >= 0, cp.sum(self.adversary) == 1, inside]
-            self.problem = cp.Problem(cp.Minimize(self.gaps @ self.adversary), constraints)
+            self.root = _root(kernel, _NEGLIGIBLE * radius**2) / radius
+            gaps, q = cp.Parameter(len(weights), value=weights), cp.Variable(len(weights))
+            inside = cp.SOC(cp.Constant(1.0), self.root @ q - self.root @ weights)
+            self.problem = cp.Problem(cp.Minimize(gaps @ q), [cp.sum(q) == 1, q >= 0, inside])
+            self.data, self.chain, _ = self.problem.get_problem_data(cp.CLARABEL)
 
     def minimize(self, rows: np.ndarray) -> np.ndarray:
         """Return the worst distribution for each row of values."""
@@ -153,21 +160,28 @@ class _Program:
         return adversary
 
     def _solve(self, gaps: np.ndarray) -> np.ndarray:
-        import cvxpy as cp
+        # The parameter is the compiled cost vector. Setting it there spares most of the time of a small solve.
+        data = self.data | {"c": gaps}
+        for settings in _SETTINGS:
+            solution = self.chain.solve_via_data(self.problem, data, solver_opts=dict(settings))
+            adversary = self._feasible(np.array(solution.x))
+            if gaps @ adversary - self._lower_bound(gaps, np.array(solution.z[-len(self.root) :])) <= _GAP_TOLERANCE:
+                return adversary
+        raise ConvergenceError(
+            f"Clarabel did not close the duality gap on an MMD ball of radius {self.radius} ({solution.status}). "
+            "A radius near 0 is ill-conditioned; use a larger one, or 0 for the plain mean."
+        )
 
-        self.gaps.value = gaps
-        try:
-            self.problem.solve(solver=cp.CLARABEL, warm_start=False)
-            status = self.problem.status
-        except cp.SolverError:
-            status = cp.SOLVER_ERROR
-        if status != cp.OPTIMAL:
-            raise ConvergenceError(
-                f"Clarabel ended with status {status!r} on an MMD ball of radius {self.radius}. "
-                "A radius near 0 is ill-conditioned; use a larger one, or 0 for the plain mean."
-            )
-        adversary = np.clip(self.adversary.value, 0, None)
-        return adversary / adversary.sum()
+    def _feasible(self, point: np.ndarray) -> np.ndarray:
+        """Move the solver's point onto the simplex, then towards the reference until it is in the ball."""
+        point = point.clip(min=_TINY)
+        shift = point / point.sum() - self.weights
+        return self.weights + shift / np.maximum(np.linalg.norm(self.root @ shift), 1)
+
+    def _lower_bound(self, gaps: np.ndarray, dual: np.ndarray) -> float:
+        """Return the dual objective, which no q in the ball can undercut, whatever the cone's multiplier is."""
+        prices = dual @ self.root
+        return (gaps - prices).min() + prices @ self.weights - np.linalg.norm(dual)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A solved problem holds Clarabel's own objects, which cannot be pickled."""
@@ -219,7 +233,7 @@ def _prior_draws(kernel: np.ndarray) -> np.ndarray:
     """Return the same draws from N(0, K) at every call, in pairs of opposite sign."""
     # The symmetric root does not depend on the signs that LAPACK gives the eigenvectors.
     root = _root(kernel)
-    lengths = np.linalg.norm(root, axis=1, keepdims=True).clip(min=np.finfo(float).tiny)
+    lengths = np.linalg.norm(root, axis=1, keepdims=True).clip(min=_TINY)
     draws = np.random.default_rng(0).standard_normal((_MATCHING_DRAWS, len(kernel))) @ (root / lengths).T @ root
     return np.concatenate([draws, -draws])
 
