@@ -1,0 +1,127 @@
+"""Importance sampling for the outcomes that few prior draws explain.
+
+Which outcomes get a proposal, and what it is, depends on a pilot sample alone. A choice that looked at the true
+parameter, or at the samples that are then weighed, would spoil the bounds.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from phidro.design.mixture import Mixture, fit_mixture
+from phidro.design.model import BLOCK, Model
+from phidro.design.weighing import Posteriors, weigh
+
+_PRIOR_SHARE = 0.1  # of each proposal: it caps the importance weights where the mixture misses a mode
+_WITNESSES = 32  # pilot draws, the likeliest, that a proposal is checked against
+
+
+def narrow_posteriors(
+    model: Model, y: Tensor, design: Tensor, truth: Tensor, pilot: Tensor
+) -> Iterator[tuple[tuple[Tensor, Tensor], Posteriors, Posteriors]]:
+    """Yield places among the outcomes (c, n, ...) where a proposal beats the prior, with the own and other posteriors.
+
+    design: (c, d); truth: (c, n, p), the source of each outcome; pilot: (c, m, p), as large as the inner samples.
+    """
+    m = pilot.shape[1]
+    draws, modes = round((32 * m) ** 0.5), max(1, round(m ** (1 / 3) / 2))
+    z = model.prior.unconstrain(pilot[:, : max(512, m // 2)])
+    size, q = z.shape[1:]
+    middle = z.median(1, keepdim=True).values
+    spread = (z - middle)[0].abs().median(0).values
+    floor = model.prior.constrain(z)[1].nan_to_num(neginf=torch.inf).min() - 30
+    z = torch.cat([z, middle + 2 * (z[:, : size // 2] - middle)], 1)  # the stretched copy reaches into the tails
+    effective, starts, witnesses = _scout(_Targets(model, y, design, floor), z, size, modes)
+
+    hard = (effective * m / size < m**0.5).nonzero()
+    for rows in hard.split(max(1, 8 * BLOCK // (modes * q * max(draws, q * q)))) if len(hard) else ():
+        i, j = rows.unbind(-1)
+        targets = _Targets(model, y[i, j, None], design[i], floor)
+        with torch.no_grad():
+            mixture = fit_mixture(targets.log_density, z[i[:, None], starts[i, j]], spread / 4)
+            better = _variance_ratio(targets, mixture, z[i[:, None], witnesses[i, j]], size) < draws / m
+        if better.any():
+            i, j = i[better], j[better]
+            targets = replace(targets, y=targets.y[better], design=targets.design[better])
+            yield (i, j), *_weigh_draws(targets, mixture.select(better), truth[i, j, None], draws)
+
+
+@dataclass(frozen=True)
+class _Targets:
+    """The unnormalised posteriors after outcomes y (r, n, ...), in the prior's unconstrained coordinates."""
+
+    model: Model
+    y: Tensor
+    design: Tensor
+    floor: Tensor
+
+    def place(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        """As `Prior.constrain`, but rule out what is e^30 times rarer than any draw: a likelihood may overflow there."""
+        theta, log_prior = self.model.prior.constrain(z)
+        plausible = log_prior > self.floor
+        return theta.where(plausible.unsqueeze(-1), self.model.prior.example), log_prior.where(plausible, -torch.inf)
+
+    def log_density(self, rows: Tensor, z: Tensor) -> Tensor:
+        theta, log_prior = self.place(z)
+        return log_prior + self.model.log_likelihood(self.y[rows], theta, self.design[rows, None])
+
+    def propose(self, mixture: Mixture, n: int) -> Tensor:
+        prior, z = self.model.prior, mixture.sample(n)
+        fallback = torch.rand(z.shape[:2], device=z.device) < _PRIOR_SHARE
+        if fallback.any():
+            z[fallback] = prior.unconstrain(prior.sample(int(fallback.sum()))).to(z)
+        return z
+
+
+def _log_weights(mixture: Mixture, z: Tensor, log_prior: Tensor) -> Tensor:
+    """Return ln(prior / proposal) at z."""
+    return -(_PRIOR_SHARE + (1 - _PRIOR_SHARE) * (mixture.log_prob(z) - log_prior).exp()).log()
+
+
+@torch.no_grad()
+def _scout(targets: _Targets, z: Tensor, size: int, modes: int) -> tuple[Tensor, ...]:
+    """For each outcome, return the effective number of the first `size` points z (c, m, q), which are prior draws,
+    the indices of the points nearest the posterior's modes, and those of the likeliest draws."""
+    theta, log_prior = targets.place(z)
+    blocks = [
+        (
+            1 / table[..., :size].softmax(-1).square().sum(-1).nan_to_num(nan=1.0),
+            (table + log_prior[:, None]).topk(modes, sorted=False).indices,
+            table[..., :size].topk(min(_WITNESSES, size), sorted=False).indices,
+        )
+        for table in targets.model.log_likelihood_table(targets.y, theta, targets.design)
+    ]
+    return tuple(torch.cat(part, 1) for part in zip(*blocks, strict=True))
+
+
+def _variance_ratio(targets: _Targets, mixture: Mixture, witnesses: Tensor, size: int) -> Tensor:
+    """Estimate the mean square of the evidence's terms under the proposal, over that under the prior: (r,).
+
+    Draws from the proposal see the peak, which prior draws may miss. The likeliest of `size` prior draws, the
+    witnesses, see the ridges and modes that the proposal misses. Each integral is the larger of what the two see.
+    """
+    n = witnesses.shape[1]
+    z = torch.cat([targets.propose(mixture, n), witnesses], 1)
+    theta, log_prior = targets.place(z)
+    weight = _log_weights(mixture, z, log_prior).exp()
+    log_likelihood = targets.model.log_likelihood(targets.y, theta, targets.design[:, None])
+    square = (2 * log_likelihood.where(weight > 0, -torch.inf)).softmax(-1)
+    terms = square * torch.cat([weight[:, :n] / n, torch.full_like(weight[:, n:], 1 / size)], 1)
+    proposal, prior = (part.unflatten(1, (2, n)).sum(-1).amax(-1) for part in (terms * weight, terms))
+    return (proposal / prior).nan_to_num(nan=0.0)
+
+
+def _weigh_draws(targets: _Targets, mixture: Mixture, truth: Tensor, n: int) -> tuple[Posteriors, Posteriors]:
+    """Weigh two samples of size n from the proposal. In the own sample, the truth (r, 1, p) takes one draw's place."""
+    model, y, design = targets.model, targets.y, targets.design
+    with torch.no_grad():
+        z = targets.propose(mixture, 2 * n)
+        z[:, :1] = model.prior.unconstrain(truth)
+        theta, log_prior = targets.place(z)
+        theta[:, :1], log_prior[:, :1] = truth, log_prior[:, :1].clamp(min=targets.floor)
+        log_weights = _log_weights(mixture, z, log_prior) - math.log(n)
+        other = weigh(model, y, design, theta[:, n:], log_weights[:, n:])
+    return weigh(model, y, design, theta[:, :n], log_weights[:, :n]), other

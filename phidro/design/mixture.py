@@ -1,0 +1,99 @@
+"""Student-t mixtures fitted to the modes of many densities at once."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from phidro.design.sampling import sobol
+
+LogTarget = Callable[[Tensor, Tensor], Tensor]
+"""Maps the indices (r,) of some posteriors and points (r, n, q) to unnormalised log-densities (r, n)."""
+
+_FREEDOM = 8  # tails heavy enough for a skewed posterior, yet efficient for a Gaussian one
+_MAX_STEPS = 16
+_STEP_LENGTHS = (0.0, 1 / 64, 1 / 16, 1 / 4, 1 / 2, 1.0)
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """For each of r posteriors, k Student-t components: centre + root @ t."""
+
+    centre: Tensor  # (r, k, q)
+    root: Tensor  # (r, k, q, q)
+    log_weights: Tensor  # (r, k)
+
+    def select(self, rows: Tensor) -> "Mixture":
+        return Mixture(self.centre[rows], self.root[rows], self.log_weights[rows])
+
+    def sample(self, n: int) -> Tensor:
+        """Draw (r, n, q)."""
+        r, _, q = self.centre.shape
+        normal = torch.randn(r, n, q + _FREEDOM, device=self.centre.device, dtype=torch.float32)
+        t = (normal[..., :q] * normal[..., q:].square().mean(-1, keepdim=True).rsqrt()).to(self.centre)
+        component = torch.multinomial(self.log_weights.softmax(-1), n, replacement=True)
+        points = self.centre.unsqueeze(2) + t.unsqueeze(1) @ self.root.mT
+        return points.gather(1, component[:, None, :, None].expand(r, 1, n, q)).squeeze(1)
+
+    def log_prob(self, z: Tensor) -> Tensor:
+        """Return the log-density (r, n) at points (r, n, q)."""
+        q = z.shape[-1]
+        t = torch.linalg.inv_ex(self.root).inverse @ (z.mT.unsqueeze(1) - self.centre.unsqueeze(-1))
+        constant = math.lgamma((_FREEDOM + q) / 2) - math.lgamma(_FREEDOM / 2) - q / 2 * math.log(_FREEDOM * math.pi)
+        peaks = constant + self.log_weights.log_softmax(-1) - self.root.slogdet().logabsdet
+        return (peaks.unsqueeze(-1) - (_FREEDOM + q) / 2 * (t.square().sum(2) / _FREEDOM).log1p()).logsumexp(1)
+
+
+def fit_mixture(log_target: LogTarget, starts: Tensor, scale: Tensor) -> Mixture:
+    """Climb from starts (r, k, q), beginning with steps of size scale (q,), and put a component on each summit."""
+    r, k, q = starts.shape
+    owner = torch.arange(r, device=starts.device)
+    centre, root = _climb(log_target, owner.repeat_interleave(k), starts.flatten(0, 1), scale)
+    even = Mixture(centre.view(r, k, q), root.view(r, k, q, q), starts.new_zeros(r, k))
+    # Target over mixture is the mass of a mode, shared among the components that found it.
+    log_weights = log_target(owner, even.centre) - even.log_prob(even.centre)
+    return Mixture(even.centre, even.root, log_weights.nan_to_num(nan=-1e300, neginf=-1e300))
+
+
+def _climb(log_target: LogTarget, owner: Tensor, starts: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """Take Newton steps on a quadratic fitted to the target over one posterior width.
+
+    The fit needs no derivatives, is exact for a Gaussian, and sees the width of a kinked peak as a Hessian would not.
+    """
+    q = starts.shape[-1]
+    stencil, regression = _quadratic_regression(q, starts)
+    lengths = starts.new_tensor(_STEP_LENGTHS).unsqueeze(-1)
+    centre, root = starts.clone(), scale.diag().repeat(len(starts), 1, 1)
+    active = torch.arange(len(starts), device=starts.device)
+    for _ in range(_MAX_STEPS):
+        here, axes = centre[active].unsqueeze(1), root[active]
+        heights = log_target(owner[active], here + stencil @ axes.mT).clamp(min=-1e100)
+        # Beyond a cliff of zero density the fit sees a drop of a few nats, which gives about the cliff's distance.
+        possible = heights > -1e100
+        floor = heights.where(possible, heights.amax(-1, keepdim=True)).amin(-1, keepdim=True) - 3
+        fit = (heights.where(possible, floor) - floor) @ regression
+        curvature, rotation = torch.linalg.eigh(fit[:, q:].view(-1, q, q))
+        shrink = curvature.abs().clamp(1 / 4, 1e12).rsqrt()  # widen at most twofold; treat a valley as a ridge
+        shrink[possible.sum(-1) == 1] = 1 / 4  # the cliffs are nearer than any other point of the stencil
+        whitening = rotation * shrink.unsqueeze(1)
+        step, axes = fit[:, None, :q] @ whitening, axes @ whitening
+        line = here + lengths * (step @ axes.mT)
+        best = log_target(owner[active], line).argmax(-1)
+        centre[active], root[active] = line[torch.arange(len(line)), best], axes
+        moved = step.squeeze(1).norm(dim=-1) * lengths[best, 0]
+        active = active[((moved > 0.5) | (shrink.log().abs().amax(-1) > 0.25)) & possible.any(-1)]
+        if not len(active):
+            break
+    return centre, root
+
+
+def _quadratic_regression(q: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Return points (n, q) and the matrix (n, q + q * q) that maps heights there to a gradient and a Hessian."""
+    half = torch.special.ndtri(sobol(1, q * (q + 4) // 2 + 2, q)[0]).to(like)
+    half = half @ torch.linalg.inv(torch.linalg.cholesky(half.mT @ half / len(half))).mT
+    points = torch.cat([torch.zeros_like(half[:1]), half, -half])
+    squares = (points.unsqueeze(1) * points.unsqueeze(2)).flatten(1) / 2
+    features = torch.cat([torch.ones_like(points[:, :1]), points, squares], -1)
+    return points, torch.linalg.pinv(features, rtol=1e-10)[1:].mT

@@ -1,0 +1,123 @@
+"""A prior and a likelihood, with every call to the likelihood checked."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from phidro.design.densities import log_density, log_density_table
+from phidro.design.prior import Prior
+from phidro.design.sampling import from_uniform
+
+Likelihood = Callable[[Tensor, Tensor], Distribution]
+"""Maps theta (..., p) and design (..., d) to the distribution of the outcome, with the broadcast batch shape."""
+
+BLOCK = 2**17
+"""Numbers in one working array: few enough to stay in the processor's cache."""
+
+
+class NoGradientError(ValueError):
+    """The criterion cannot be differentiated in the design."""
+
+
+@dataclass
+class Meter:
+    """Work done, in entries of a table made by matrix product. Unlike a clock, it reads the same on every run."""
+
+    work: int = 0
+
+
+@dataclass(frozen=True)
+class Model:
+    prior: Prior
+    likelihood: Likelihood
+    meter: Meter = field(default_factory=Meter)
+
+    def as_design(self, design: Tensor, name: str = "design") -> Tensor:
+        """Check designs (..., d), and give them the precision of the parameters if that is the greater."""
+        example = self.prior.example
+        if not isinstance(design, Tensor):
+            design = torch.as_tensor(design, dtype=torch.result_type(example, 1.0), device=example.device)
+        if design.ndim == 0 or design.numel() == 0:
+            raise ValueError(f"{name} has shape {tuple(design.shape)}; give at least one design, as (..., d).")
+        if not design.isfinite().all():
+            raise ValueError(f"{name} contains NaN or infinity.")
+        return design.to(torch.promote_types(design.dtype, example.dtype)) if design.is_floating_point() else design
+
+    def dtype(self, design: Tensor) -> torch.dtype:
+        """Return the floating-point type of results."""
+        return torch.result_type(design.new_empty(0, dtype=torch.result_type(design, self.prior.example)), 1.0)
+
+    def outcomes(self, theta: Tensor, design: Tensor) -> Distribution:
+        """Call the likelihood; theta (..., p) and design (..., d) broadcast."""
+        batch = torch.broadcast_tensors(theta[..., 0], design[..., 0])[0].shape
+        theta = theta.to(design.device, self.dtype(design) if theta.is_floating_point() else theta.dtype)
+        distribution = self.likelihood(theta.expand(*batch, -1), design)
+        if not isinstance(distribution, Distribution):
+            raise TypeError(f"The likelihood returned a {type(distribution).__name__}, not a torch Distribution.")
+        self.meter.work += batch.numel() * 6 * (theta.shape[-1] + distribution.event_shape.numel())
+        if distribution.batch_shape == batch:
+            return distribution
+        if distribution.batch_shape == design.shape[:-1]:  # the outcome does not depend on theta
+            return distribution.expand(batch)
+        raise ValueError(
+            f"The likelihood has batch shape {tuple(distribution.batch_shape)}, but theta {tuple(theta.shape)} and "
+            f"design {tuple(design.shape)} call for {tuple(batch)}. Index them as theta[..., i] and design[..., j], "
+            "and wrap a vector of observations in Independent(..., 1)."
+        )
+
+    def log_likelihood(self, y: Tensor, theta: Tensor, design: Tensor) -> Tensor:
+        """Return ln p(y | theta, design) in float64; the three broadcast."""
+        return _checked_log_density(self.outcomes(theta, design), y)
+
+    def log_likelihood_table(self, y: Tensor, theta: Tensor, design: Tensor) -> Iterator[Tensor]:
+        """Yield ln p(y_n | theta_m, design) as (c, n, m), in blocks of n.
+
+        y: (c, n, ...); theta: (c, m, p); design: (c, d).
+        """
+        distribution = self.outcomes(theta[:, None], design[:, None, None])
+        table = log_density_table(distribution) if y.shape[1] > 1 else None
+        width = distribution.batch_shape.numel() * (1 if table else distribution.event_shape.numel())
+        self.meter.work += y.shape[1] * width * (1 if table else 4)
+        for block in y.split(max(1, BLOCK // width), dim=1):
+            yield table(block) if table else _checked_log_density(distribution, block.unsqueeze(2))
+
+    def simulate(self, theta: Tensor, design: Tensor, uniform: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Draw outcomes, from uniform numbers (..., outcome size) if possible; return them and their log-likelihood.
+
+        The outcomes carry the design's gradient if the distribution can be reparameterised.
+        """
+        distribution = self.outcomes(theta, design)
+        sample = distribution.rsample if distribution.has_rsample else distribution.sample
+        y = None
+        if uniform is not None:
+            uniform = uniform.to(design.device, self.dtype(design))
+            with torch.set_grad_enabled(torch.is_grad_enabled() and distribution.has_rsample):
+                y = from_uniform(distribution, uniform.reshape(distribution.batch_shape + distribution.event_shape))
+        y = sample() if y is None else y
+        if y.isnan().any():
+            raise ValueError("The likelihood drew a NaN outcome; check its parameters over the prior and the designs.")
+        log_likelihood = _checked_log_density(distribution, y)
+        if (lost := log_likelihood.isinf()).any():  # rounding can put a rare draw on the edge of the support
+            y = torch.where(lost.reshape(lost.shape + (1,) * len(distribution.event_shape)), sample(), y)
+            log_likelihood = _checked_log_density(distribution, y)
+        if log_likelihood.isinf().any():
+            raise ValueError("The likelihood's log_prob calls its own draws impossible; check it against its sample.")
+        return y, log_likelihood
+
+
+def _checked_log_density(distribution: Distribution, y: Tensor) -> Tensor:
+    values = log_density(distribution, y).double()
+    events = len(distribution.event_shape)
+    if values.ndim != max(len(distribution.batch_shape), y.ndim - events):
+        raise ValueError(f"The likelihood's log_prob has shape {tuple(values.shape)}; give one number per outcome.")
+    if not values.max() < torch.inf:
+        raise ValueError(
+            f"The likelihood's log-density is {'NaN' if values.isnan().any() else '+inf'} for some parameters that the "
+            "prior allows; look for a zero scale, 0 / 0 or the logarithm of a negative number."
+        )
+    if y.requires_grad and torch.is_grad_enabled() and values.isinf().any():
+        raise NoGradientError("The edge of the outcome's support moves with theta, so autograd would be wrong.")
+    return values

@@ -1,0 +1,81 @@
+"""The nested Monte Carlo step: simulate outcomes, and weigh two inner samples of parameters against each.
+
+The *own* sample holds the parameter that produced the outcome, and the *other* sample is independent of it. The first
+knows too much about the outcome and the second too little, so they err in opposite directions and bracket the truth.
+
+Axes: c trials (one per design and replicate), n outcomes, m inner parameters, p entries of theta.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from phidro.design.importance import narrow_posteriors
+from phidro.design.model import Model
+from phidro.design.supports import finite_support
+from phidro.design.weighing import Posteriors, weigh
+
+
+class Trials(NamedTuple):
+    """Designs, each with one replicate's random numbers."""
+
+    design: Tensor  # (c, d)
+    truth: Tensor  # (c, n, p), the parameters that produce outcomes; all of them are in `own`
+    noise: Tensor | None  # (c, n, outcome size), uniform
+    own: Tensor  # (c, m, p)
+    other: Tensor  # (c, m, p)
+    pilot: Tensor | None  # (c, m, p), a third sample that guides proposals; None turns them off
+    log_weights: Tensor  # (m,)
+
+
+def listed_outcomes(model: Model, trials: Trials) -> Tensor | None:
+    """Return every possible outcome (c, n, ...), unless summing over them would cost far more than sampling."""
+    distribution = model.outcomes(trials.own, trials.design[:, None])
+    if distribution.has_rsample:
+        return None
+    example = model.outcomes(trials.own[:1, :1], trials.design[:1, None]).sample()
+    y = finite_support(distribution, example, limit=min(16 * trials.truth.shape[1], 4096))
+    return None if y is None else y.expand(len(trials.design), *y.shape)
+
+
+def average_posteriors(model: Model, trials: Trials) -> tuple[Tensor, Posteriors, Posteriors]:
+    """Return weights (c, n) that average over outcomes, and the own and other samples' posteriors after each."""
+    if (y := listed_outcomes(model, trials)) is None:
+        y, _ = model.simulate(trials.truth, trials.design[:, None], trials.noise)
+        own, other = infer(model, trials, y)
+        return sample_weights(y, own.log_evidence), own, other
+    own, other = infer(model, trials._replace(pilot=None), y)
+    return listed_weights(own.log_evidence), own, other
+
+
+def listed_weights(log_evidence: Tensor) -> Tensor:
+    """Return the probabilities (c, n) of listed outcomes, once they are seen to add up."""
+    error = log_evidence.logsumexp(-1).abs().max()
+    if not error < 0.02:  # float32 factorials of large counts are this rough
+        raise ValueError(
+            f"The likelihood's probabilities do not sum to 1 over its support: ln(sum) is {error:.3g} off."
+        )
+    return log_evidence.softmax(-1)
+
+
+def sample_weights(y: Tensor, log_density: Tensor) -> Tensor:
+    """Return equal weights (..., n) for sampled outcomes; they carry the gradient if the outcomes cannot.
+
+    This is the score-function estimator, with the other outcomes as its baseline.
+    """
+    n = log_density.shape[-1]
+    score = torch.zeros_like(log_density) if y.requires_grad else log_density - log_density.detach()
+    return 1 / n + (score - score.mean(-1, keepdim=True)) / (n - 1)
+
+
+def infer(model: Model, trials: Trials, y: Tensor) -> tuple[Posteriors, Posteriors]:
+    """Return the own and other samples' posteriors after outcomes y (c, n, ...)."""
+    own = other = weigh(model, y, trials.design, trials.own, trials.log_weights)
+    if trials.other is not trials.own:
+        with torch.no_grad():
+            other = weigh(model, y, trials.design, trials.other, trials.log_weights)
+    if trials.pilot is not None:
+        for where, own_rows, other_rows in narrow_posteriors(model, y, trials.design, trials.truth, trials.pilot):
+            own, other = own.replaced(where, own_rows), other.replaced(where, other_rows)
+    return own, other

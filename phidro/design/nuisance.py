@@ -1,0 +1,99 @@
+"""Inference about the nuisance parameters when the target parameters are known."""
+
+import copy
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.distributions import (
+    ComposeTransform,
+    Distribution,
+    Independent,
+    LowRankMultivariateNormal,
+    MultivariateNormal,
+    Normal,
+    TransformedDistribution,
+    constraints,
+)
+
+from phidro.design.densities import log_density
+from phidro.design.model import BLOCK, Model
+from phidro.design.nested import Trials, infer, sample_weights
+from phidro.design.prior import Prior
+from phidro.design.supports import declared_support
+from phidro.design.weighing import Posteriors, join
+
+
+def factorize(model: Model, target: list[int], nuisance: list[int]) -> Model:
+    """Return an equivalent model with independent parameters, whose target entries determine the original ones."""
+    prior = model.prior.distribution
+    if isinstance(prior, Independent):
+        return model
+    if isinstance(prior, MultivariateNormal | LowRankMultivariateNormal):
+        order = torch.tensor(target + nuisance)
+        back = order.argsort()
+        root = torch.linalg.cholesky(prior.covariance_matrix[order][:, order])[back][:, back]
+        white = Prior(Normal(torch.zeros_like(prior.mean), 1.0))
+        return Model(white, lambda z, design: model.likelihood(prior.mean + z @ root.mT.to(z), design))
+    if isinstance(prior, TransformedDistribution):
+        transform = ComposeTransform(prior.transforms)
+        if transform.bijective and transform.domain.event_dim == 0:
+            base = Model(Prior(prior.base_dist), lambda z, design: model.likelihood(transform(z), design))
+            return factorize(base, target, nuisance)
+    raise ValueError(
+        f"The gain about a target needs the prior of the other parameters given it, which is unknown for a "
+        f"{type(prior).__name__}; use an Independent or Gaussian prior, and transform theta inside the likelihood."
+    )
+
+
+def nuisance_posteriors(
+    model: Model, trials: Trials, target: list[int], nuisance: list[int]
+) -> tuple[Tensor, Posteriors, Posteriors]:
+    """As `average_posteriors`, for an analyst who is told the target: it becomes part of each outcome's design."""
+    y, _ = model.simulate(trials.truth, trials.design[:, None], trials.noise)
+    (c, n, _), d = trials.truth.shape, trials.design.shape[-1]
+    back = torch.tensor(target + nuisance).argsort()
+
+    def likelihood(unknown: Tensor, given: Tensor) -> Distribution:
+        known = given[..., d:].to(unknown).expand(*unknown.shape[:-1], -1)
+        return model.outcomes(torch.cat([known, unknown], -1)[..., back], given[..., :d].to(trials.design))
+
+    def rest(theta: Tensor, rows: Tensor) -> Tensor:
+        return theta[..., nuisance][rows // n]
+
+    told = Model(Prior(_Marginal(model.prior, nuisance)), likelihood, model.meter)
+    given = torch.cat([trials.design[:, None].expand(c, n, d), trials.truth[..., target]], -1).flatten(0, 1)
+    truth, outcomes = trials.truth[..., nuisance].flatten(0, 1)[:, None], y.flatten(0, 1)[:, None]
+    parts = []
+    for rows in torch.arange(c * n, device=y.device).split(max(1, BLOCK // trials.own.shape[1])):
+        pilot = None if trials.pilot is None else rest(trials.pilot, rows)
+        samples = rest(trials.own, rows), rest(trials.other, rows), pilot
+        parts.append(infer(told, Trials(given[rows], truth[rows], None, *samples, trials.log_weights), outcomes[rows]))
+    own, other = (Posteriors(*(x[:, 0].unflatten(0, (c, n)) for x in join(side))) for side in zip(*parts, strict=True))
+    return sample_weights(y, own.log_evidence), own, other
+
+
+class _Marginal(Distribution):
+    """Some entries of an independent prior."""
+
+    arg_constraints: ClassVar[dict] = {}  # type: ignore[misc]
+
+    def __init__(self, prior: Prior, entries: list[int]) -> None:
+        self.prior, self.entries = prior, entries
+        super().__init__(event_shape=torch.Size([len(entries)]), validate_args=False)
+
+    @property
+    def support(self) -> constraints.Constraint:
+        support = copy.copy(declared_support(self.prior.distribution))
+        for name, bound in vars(support).items():
+            if isinstance(bound, Tensor):
+                setattr(support, name, bound.expand(self.prior.size)[self.entries])
+        return constraints.independent(support, 1)
+
+    def sample(self, sample_shape: torch.Size | list[int] | tuple[int, ...] = ()) -> Tensor:
+        return self.prior.sample(*sample_shape)[..., self.entries]
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        theta = self.prior.example.repeat(*value.shape[:-1], 1)
+        theta[..., self.entries] = value
+        return log_density(self.prior.distribution.base_dist, theta)[..., self.entries].sum(-1)  # type: ignore[attr-defined]

@@ -1,0 +1,117 @@
+"""Policies that map a history to a design, and bounds on the information that any policy gathers."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from phidro.design.estimate import Bracket, Estimate, combine, warn_if_unresolved
+from phidro.design.model import BLOCK, Likelihood, Model
+from phidro.design.posterior import History, Observation
+from phidro.design.prior import Prior
+from phidro.design.sampling import seeded, sobol
+
+Policy = Callable[[History], Tensor]
+"""Maps the pairs of design and outcome so far to the next design (d,)."""
+
+_REPLICATES = 16
+_CONTRASTS = (2**12, 2**15, 2**18, 2**20)
+_TOLERANCE = 0.004
+
+
+def fixed_policy(designs: Tensor) -> Policy:
+    """Return the policy that runs designs (steps, d) in order, whatever the outcomes."""
+
+    def policy(history: History) -> Tensor:
+        if len(history) >= len(designs):
+            raise ValueError(f"This fixed policy has {len(designs)} designs, but step {len(history) + 1} needs one.")
+        return designs[len(history)]
+
+    return policy
+
+
+def random_policy(designs: Distribution) -> Policy:
+    """Return the policy that draws each design (d,) afresh. Within `evaluate_policy`, that seed governs the draws."""
+    return lambda history: torch.atleast_1d(designs.sample())
+
+
+@torch.no_grad()
+def evaluate_policy(
+    prior: Distribution,
+    likelihood: Likelihood,
+    policy: Policy,
+    steps: int,
+    *,
+    rollouts: int = 512,
+    contrasts: int | None = None,
+    seed: int = 0,
+) -> Estimate:
+    """Estimate the total information, in nats, that a policy gathers in some steps.
+
+    `lower` is the sequential contrastive bound (sPCE), which cannot exceed ln(contrasts + 1), and `upper` is the
+    sequential nested bound (sNMC).
+
+    Args:
+        prior: a distribution over parameter vectors (p,).
+        likelihood: the distribution of one experiment's outcome. Outcomes must be independent given theta.
+        policy: any function from the history to the next design.
+        steps: experiments in one rollout.
+        rollouts: simulated runs of the policy, rounded up to a multiple of 16.
+        contrasts: prior draws weighed against each rollout. By default they grow until the bounds agree.
+        seed: the same seed gives the same estimate.
+    """
+    if min(steps, rollouts, 1 if contrasts is None else contrasts) < 1:
+        raise ValueError(f"steps, rollouts and contrasts must be positive; got {steps}, {rollouts} and {contrasts}.")
+    model = Model(Prior(prior), likelihood)
+    with seeded(seed):
+        truths = model.prior.draw(sobol(_REPLICATES, math.ceil(rollouts / _REPLICATES), model.prior.size))
+        runs = [[_roll_out(model, policy, truth, steps) for truth in replicate] for replicate in truths]
+        for size in _CONTRASTS if contrasts is None else (contrasts,):
+            bounds = []
+            for replicate in runs:
+                rivals = model.prior.sample(size)
+                bounds.append(torch.stack([_contrast(model, *run, rivals) for run in replicate]).mean(0))
+            lower, gap = torch.stack(bounds).unbind(-1)
+            result = combine(Bracket(lower, torch.zeros_like(gap), gap), _TOLERANCE, model.dtype(runs[0][0][0][0][0]))
+            if result.upper - result.lower <= result.noise.clamp(min=4 * _TOLERANCE):
+                break
+    if contrasts is None:
+        warn_if_unresolved(result, stacklevel=3)
+    return result
+
+
+def _roll_out(model: Model, policy: Policy, truth: Tensor, steps: int) -> tuple[History, list[Tensor]]:
+    """Return a simulated history, and each outcome's log-likelihood under the truth."""
+    history: History = ()
+    fits = []
+    for _ in range(steps):
+        design = model.as_design(policy(history), "The policy's design")
+        if design.ndim != 1:
+            raise ValueError(f"The policy returned shape {tuple(design.shape)}; it must return one design (d,).")
+        outcome, fit = model.simulate(truth[None], design[None])
+        history += (Observation(design.clone(), outcome[0]),)
+        fits.append(fit[0])
+    return history, fits
+
+
+def _contrast(model: Model, history: History, fits: list[Tensor], rivals: Tensor) -> Tensor:
+    """Return one rollout's contrastive bound, and the nested bound's excess over it, against rivals (n, p).
+
+    A rival is no longer followed once its likelihood is e^-10 / n of the truth's and of the best rival's. That ratio
+    to the truth is a supermartingale, so together such rivals would have changed the bound by about e^-10.
+    """
+    n = len(rivals)
+    ratio = fits[0].new_zeros(n)
+    for (design, outcome), fit in zip(history, fits, strict=True):
+        ratio += (
+            torch.cat([model.log_likelihood(outcome, part, design[None]) for part in rivals.split(BLOCK // 8)]) - fit
+        )
+        followed = ratio >= ratio.max().clamp(max=0) - 10 - math.log(n)
+        if followed.sum() < 0.75 * len(ratio):
+            ratio, rivals = ratio[followed], rivals[followed]
+    # Any of the n + 1 could have been the truth; averaging over which one leaves the bound and removes noise.
+    everyone = torch.cat([ratio.new_zeros(1), ratio])
+    lower = math.log(n + 1) - torch.special.entr(everyone.softmax(0)).sum()
+    return torch.stack([lower, everyone.logsumexp(0) - ratio.logsumexp(0) - math.log1p(1 / n)])

@@ -1,0 +1,98 @@
+"""The expected gain when the truth may come from any prior near the nominal one (Go and Isaac, 2022)."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from phidro.design.estimate import Bracket, Estimate, Samples, estimate
+from phidro.design.model import Likelihood, Model
+from phidro.design.nested import Trials, infer, listed_outcomes, listed_weights, sample_weights
+from phidro.design.prior import Prior
+from phidro.design.sampling import sobol
+from phidro.divergences import Divergence, WorstCase, worst_case
+
+_LOG_TINY = -700.0  # stands in for ln 0 where it is multiplied by 0
+
+
+def worst_case_expected_gain(
+    prior: Distribution,
+    likelihood: Likelihood,
+    design: Tensor,
+    divergence: str | Divergence,
+    radius: float,
+    *,
+    tolerance: float = 0.004,
+    samples: Samples | None = None,
+    seed: int = 0,
+) -> Estimate:
+    """Estimate min E_q[D(theta)] over priors q in a ball around the nominal p, with D = KL(p(y | theta) || p(y)).
+
+    This is the worst-case expected gain of an analyst who keeps the nominal prior. It is an upper bound on the
+    worst-case information gain, min I_q(theta; y), and for a KL ball exceeds it by at most the radius.
+
+    `divergence` and `radius` are those of `phidro.worst_case`; the other arguments are those of
+    `expected_information_gain`, which is the case of radius 0.
+    """
+
+    def gain(model: Model, trials: Trials) -> Bracket:
+        listed_prior = trials.other is trials.own
+        adversary = partial(worst_case, divergence=divergence, radius=radius)
+        solve = partial(adversary, weights=trials.log_weights.exp()) if listed_prior else adversary
+        if (y := listed_outcomes(model, trials)) is not None:
+            gains, excess = _summed_gains(model, trials, y)
+            result, optimism = solve(gains), 0.0
+        else:
+            halves, excess = _sampled_gains(model, trials, trials.own if listed_prior else _few(trials.own))
+            gains = halves.mean(0)
+            result = solve(gains)
+            # The adversary exploits noise in the gains. Scored on outcomes that it has not seen, it cannot.
+            optimism = (solve(halves.detach()).weights * halves.flip(0)).sum(-1).mean(0) - result.value
+        above = optimism + (result.weights * excess).where(result.weights > 0, 0).sum(-1)
+        below = torch.zeros_like(above) if listed_prior else _finite_sample_bias(adversary, gains, result)
+        return Bracket(result.value, below.detach(), above.detach())
+
+    return estimate(gain, Model(Prior(prior), likelihood), design, tolerance=tolerance, samples=samples, seed=seed)
+
+
+def _summed_gains(model: Model, trials: Trials, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Return D (c, m) at the own sample, summed over every outcome, and how much the other sample would add to it."""
+    own, other = infer(model, trials._replace(pilot=None), y)
+    listed_weights(own.log_evidence)
+    evidence = torch.stack([own.log_evidence, other.log_evidence.detach()], 1).clamp(min=_LOG_TINY)
+    gains, done = evidence.new_zeros(()), 0
+    for table in model.log_likelihood_table(y, trials.own, trials.design):
+        mass, rows = table.exp(), slice(done, done := done + table.shape[1])
+        gains = gains + (mass * table.clamp(min=_LOG_TINY)).sum(1, keepdim=True) - evidence[..., rows] @ mass
+    return gains[:, 0], gains[:, 1] - gains[:, 0]
+
+
+def _sampled_gains(model: Model, trials: Trials, theta: Tensor) -> tuple[Tensor, Tensor]:
+    """Return two independent estimates (2, c, n) of D at theta (c, n, p), and how much the other sample would add."""
+    (c, n, _), repeats = (
+        theta.shape,
+        max(2, _few(trials.own).shape[1] // 4, 2 * trials.truth.shape[1] // theta.shape[1]),
+    )
+    truth, noise = theta.repeat(1, 2, 1).repeat_interleave(repeats, 1), None
+    if trials.noise is not None:
+        noise = sobol(c * 2 * n, repeats, trials.noise.shape[-1])
+    y, log_likelihood = model.simulate(truth, trials.design[:, None], noise)
+    own, other = infer(model, trials._replace(truth=truth), y)
+    shape = c, 2, n, repeats
+    evidence = own.log_evidence.clamp(min=log_likelihood.detach() + _LOG_TINY)  # a listed theta may have weight 0
+    gains = (sample_weights(y, log_likelihood.view(shape)) * (log_likelihood - evidence).view(shape)).sum(-1)
+    excess = (own.log_evidence - other.log_evidence).nan_to_num(0.0, torch.inf).view(shape)
+    return gains.transpose(0, 1), excess.mean((1, 3))
+
+
+def _few(theta: Tensor) -> Tensor:
+    """Keep about 3 sqrt(m) of the draws (c, m, p), since each needs outcomes of its own."""
+    return theta[:, : 2 ** (theta.shape[1].bit_length() // 2 + 1)]
+
+
+def _finite_sample_bias(adversary: Callable[[Tensor], WorstCase], gains: Tensor, result: WorstCase) -> Tensor:
+    """A sample offers the adversary less than the prior does; half of it offers less again, by about as much."""
+    halves = gains.detach().tensor_split(2, dim=-1)
+    return 2 * (sum(adversary(half).value for half in halves) / 2 - result.value)

@@ -1,0 +1,60 @@
+"""Seeded random numbers, and quasi-random draws from torch distributions."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+from torch import Tensor
+from torch.distributions import ComposeTransform, Distribution, Independent, MultivariateNormal, TransformedDistribution
+from torch.quasirandom import SobolEngine
+
+_CELLS = 2**SobolEngine.MAXBIT
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed torch inside the block and restore its state after: `Distribution.sample` takes no generator."""
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    with torch.random.fork_rng(devices=devices):
+        torch.default_generator.manual_seed(seed)
+        if devices:
+            torch.cuda.manual_seed_all(seed)
+        yield
+
+
+def next_seed() -> int:
+    """Draw a seed from the current random stream."""
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+def sobol(copies: int, n: int, dim: int) -> Tensor:
+    """Return independent digital shifts of one scrambled Sobol net: (copies, n, dim), float64, inside (0, 1)."""
+    net = SobolEngine(dim, scramble=True, seed=next_seed()).draw(n, dtype=torch.float64)
+    digits = (net * _CELLS).long().clamp(max=_CELLS - 1) ^ torch.randint(_CELLS, (copies, 1, dim))
+    return (digits.double() + 0.5) / _CELLS
+
+
+def defined_by(distribution: Distribution, method: str) -> type:
+    """Return the class that supplies a method; a subclass with its own density must not be taken for its parent."""
+    return next(cls for cls in type(distribution).__mro__ if method in vars(cls))
+
+
+def from_uniform(distribution: Distribution, uniform: Tensor) -> Tensor | None:
+    """Map uniform numbers (..., *event_shape) to draws, or return None if the distribution has no such map."""
+    family = defined_by(distribution, "log_prob")
+    if isinstance(distribution, Independent) and family is Independent:
+        return from_uniform(distribution.base_dist, uniform)
+    if isinstance(distribution, TransformedDistribution) and family is TransformedDistribution:
+        base = distribution.base_dist
+        same_shape = base.batch_shape + base.event_shape == distribution.batch_shape + distribution.event_shape
+        draws = from_uniform(base, uniform) if same_shape else None
+        return None if draws is None else ComposeTransform(distribution.transforms)(draws)
+    eps = torch.finfo(uniform.dtype).eps
+    uniform = uniform.clamp(eps, 1 - eps)  # float32 rounds the outermost points to 0 and 1
+    if isinstance(distribution, MultivariateNormal) and family is MultivariateNormal:
+        normal = torch.special.ndtri(uniform).to(distribution.loc)
+        return distribution.loc + torch.einsum("...ij,...j->...i", distribution.scale_tril, normal)
+    if issubclass(defined_by(distribution, "icdf"), family):
+        with suppress(NotImplementedError):
+            return distribution.icdf(uniform)
+    return None
