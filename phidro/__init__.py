@@ -5,25 +5,46 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from phidro import design as design
+    from phidro import theory as theory
     from phidro.acquisition import *  # noqa: F403
+    from phidro.acquisition.sampled import *  # noqa: F403
     from phidro.ambiguity import *  # noqa: F403
     from phidro.divergences import *  # noqa: F403
-    from phidro.models import *  # noqa: F403
+    from phidro.models.robust import *  # noqa: F403
     from phidro.study import *  # noqa: F403
 
 # Names are imported on first use, so that the command line does not wait for torch.
 _EXPORTS = {
     "divergences": ["ConvergenceError", "CressieRead", "Divergence", "WorstCase", "worst_case"],
-    "ambiguity": ["AmbiguitySet", "PhiBall"],
+    "ambiguity": [
+        "AmbiguitySet",
+        "CoverDistribution",
+        "CoverValue",
+        "DecayingRadius",
+        "MMDBall",
+        "PaperSchedule",
+        "PhiBall",
+    ],
+    "models.robust": ["RobustModel"],
     "acquisition": [
         "DualUpperConfidenceBound",
         "RobustPosteriorMean",
         "RobustUpperConfidenceBound",
         "optimize_dual_acqf",
     ],
-    "study": ["Categorical", "Integer", "Method", "Optimizer", "Real", "Recommendation"],
+    "acquisition.sampled": ["MultiOutputPhiRiskMeasure", "PhiRiskMeasure", "RobustThompsonSampling"],
+    "study": [
+        "Categorical",
+        "Integer",
+        "KernelDensity",
+        "Method",
+        "Optimizer",
+        "Real",
+        "Recommendation",
+        "SlidingWindow",
+    ],
 }
-_SUBMODULES = ["design"]
+_SUBMODULES = ["design", "theory"]
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 __all__ = [*_HOMES, *_SUBMODULES]

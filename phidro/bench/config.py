@@ -1,0 +1,147 @@
+"""The settings of a benchmark."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from phidro.ambiguity import as_radius_rule
+from phidro.divergences import as_divergence
+from phidro.documents import Document
+from phidro.study import KernelDensity, SlidingWindow
+
+_MAX_SEEDS = 10_000
+
+
+def _plain_name(name: str) -> str:
+    """Names end up in paths, CSV cells, plots and LaTeX, where these characters stay text."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_ .:=+-]{0,59}", name):
+        raise ValueError(f"{name!r} must start with a letter or digit and have at most 60 of those and '_ .:=+-'")
+    return name
+
+
+def _known_divergence(name: str) -> str:
+    as_divergence(name)
+    return name
+
+
+def _known_radius(radius: float | str) -> float | str:
+    as_radius_rule(radius)
+    return radius
+
+
+Name = Annotated[str, AfterValidator(_plain_name)]
+DivergenceName = Annotated[str, AfterValidator(_known_divergence)]
+Radius = Annotated[float | str, Field(union_mode="left_to_right"), AfterValidator(_known_radius)]
+
+
+class Entry(Document):
+    """A problem: its label in the results, and the built-in name or ``module:attribute`` path that it stands for."""
+
+    name: Name
+    use: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_short_form(cls, data: Any) -> Any:
+        data = {"name": data} if isinstance(data, str) else data
+        return {"use": data["name"], **data} if isinstance(data, dict) and "name" in data else data
+
+
+class MethodEntry(Entry):
+    """A method, which may have a ball of its own and may be limited to some of the problems."""
+
+    divergence: DivergenceName | None = None
+    radius: Radius | None = None
+    problems: list[str] | None = None
+
+
+class Evaluation(Document):
+    """The ball in which regret is measured. ``contexts`` is the number of samples of a continuous context."""
+
+    divergence: DivergenceName | None = None
+    radius: NonNegativeFloat | None = None
+    contexts: PositiveInt = Field(4096, le=10**6)
+
+
+class Config(Document):
+    """Every method is run on every problem with every seed. The manual describes each key."""
+
+    format: Literal["1"] = "1"
+    problems: list[Entry] = Field(min_length=1)
+    methods: list[MethodEntry] = Field(min_length=1)
+    seeds: list[NonNegativeInt] = Field(min_length=1, max_length=_MAX_SEEDS)
+    initial: PositiveInt = Field(le=10_000)
+    steps: PositiveInt = Field(le=10_000)
+    divergence: DivergenceName = "chi2"
+    radius: Radius
+    evaluation: Evaluation = Evaluation()
+    reference: str = "known"
+    contexts: PositiveInt = Field(256, le=10**6)
+    choose_context: bool = False
+    noise: NonNegativeFloat = 0.0
+    refit_every: PositiveInt = 1
+    checkpoint_every: PositiveInt = 10
+
+    @field_validator("seeds", mode="before")
+    @classmethod
+    def _count_to_list(cls, seeds: Any) -> Any:
+        return list(range(min(int(seeds), _MAX_SEEDS + 1))) if str(seeds).isdecimal() else seeds
+
+    @field_validator("reference")
+    @classmethod
+    def _known_reference(cls, reference: str) -> str:
+        if not re.fullmatch(r"known|observed|kde|window:[1-9]\d*", reference):
+            raise ValueError(f"{reference!r} is not one of known, observed, kde or window:N")
+        return reference
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        problems = [entry.name for entry in self.problems]
+        for what, items in [("problems", problems), ("methods", [m.name for m in self.methods]), ("seeds", self.seeds)]:
+            if len({str(item).lower() for item in items}) < len(items):
+                raise ValueError(f"{what} lists one twice; give each a name of its own")
+        for method in self.methods:
+            if method.problems == [] or not set(method.problems or ()) <= set(problems):
+                raise ValueError(f"the problems of method {method.name!r} must be some of {problems}")
+        if self.evaluation.radius is None and isinstance(self.radius, str):
+            raise ValueError("radius is a rule, so give evaluation.radius: regret needs one fixed ball")
+        if self.choose_context and self.reference != "known":
+            raise ValueError("choose_context needs 'reference: known'")
+        return self
+
+    @property
+    def evaluation_ball(self) -> tuple[str, float]:
+        """The divergence and radius in which regret is measured: the methods' own, unless set apart."""
+        radius = self.radius if self.evaluation.radius is None else self.evaluation.radius
+        return self.evaluation.divergence or self.divergence, float(radius)
+
+    @property
+    def observed_reference(self) -> SlidingWindow | KernelDensity | None:
+        """What the optimizer makes of the observed contexts, when the reference is not known."""
+        kind, _, size = self.reference.partition(":")
+        return SlidingWindow(int(size)) if size else KernelDensity() if kind == "kde" else None
+
+
+def shipped_configs() -> dict[str, Path]:
+    """Return the configs that come with the package: inside it in a wheel, beside it in a checkout."""
+    package = Path(__file__).parents[1]
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def load_config(config: str | Path) -> Config:
+    """Read a config from a path, or by the name of a shipped one."""
+    path = Path(config) if Path(config).is_file() else shipped_configs().get(str(config))
+    if path is None:
+        raise ValueError(f"{config} is neither a file nor a shipped config ({', '.join(shipped_configs())}).")
+    return Config.load(path)

@@ -1,0 +1,79 @@
+"""The default method and its baselines. Each swaps parts of ``Method``; none has a loop of its own."""
+
+import math
+from functools import partial
+
+import torch
+from botorch.acquisition import AcquisitionFunction
+from botorch.models.model import Model
+from torch import Tensor
+
+from phidro.acquisition import DualUpperConfidenceBound, RobustUpperConfidenceBound
+from phidro.ambiguity import AmbiguitySet, MMDBall, PhiBall, data_driven_mmd_radius
+from phidro.bench.closed_forms import ClosedForm
+from phidro.models import ContextPosterior
+from phidro.study import Method
+from phidro.study.method import by_chance, default_gp
+
+_BETA = 4.0
+
+
+def _reference_only(ball: PhiBall, n_observations: int) -> PhiBall:
+    return PhiBall(ball.contexts, ball.divergence, 0, ball.weights)
+
+
+def _worst_context(ball: PhiBall, n_observations: int) -> PhiBall:
+    return PhiBall(ball.contexts, "chi2", math.inf, ball.weights)
+
+
+def _any_one_context(ball: PhiBall, n_observations: int) -> PhiBall:
+    return PhiBall(ball.contexts[:1], ball.divergence, 0)
+
+
+def _matched_mmd(ball: PhiBall, n_observations: int) -> MMDBall:
+    return MMDBall.matching(ball)
+
+
+def _data_driven_mmd(ball: PhiBall, n_observations: int) -> MMDBall:
+    return MMDBall(ball.contexts, data_driven_mmd_radius(n_observations), ball.weights)
+
+
+def _most_pessimistic(model: Model, ball: PhiBall, x: Tensor) -> Tensor:
+    """StableOpt's choice: the context with the smallest lower confidence bound."""
+    mean, variance = ContextPosterior().route(model, ball.contexts, x[None]).marginals(x[None])
+    return ((_BETA * variance.clamp(min=0)).sqrt() - mean)[0]
+
+
+def _context_blind_gp(inputs: Tensor, outcomes: Tensor, d_x: int) -> Model:
+    """The default GP on the columns of x alone, so that the context's effect looks like noise."""
+    model = default_gp(inputs, outcomes, d_x)
+    model.covar_module = default_gp(inputs[:, :d_x], outcomes, d_x).covar_module
+    model.covar_module.active_dims = torch.arange(d_x, device=inputs.device)
+    return model
+
+
+class _Least(AcquisitionFunction):
+    """Prefers every parameter at its lower limit, whatever the data say."""
+
+    def __init__(self, model: Model, ball: AmbiguitySet) -> None:
+        super().__init__(model)
+
+    def forward(self, X: Tensor) -> Tensor:
+        return -X.sum((-2, -1))
+
+
+_pointwise = partial(RobustUpperConfidenceBound, beta=_BETA)
+
+METHODS = {
+    "phidro": Method(),
+    "mean": Method(ambiguity=_reference_only),
+    "pointwise": Method(acquisition=_pointwise),
+    "dual": Method(acquisition=partial(DualUpperConfidenceBound, beta=_BETA)),
+    "closed_form": Method(acquisition=partial(ClosedForm, beta=_BETA), criterion=partial(ClosedForm, beta=0)),
+    "mmd": Method(ambiguity=_matched_mmd, acquisition=_pointwise),
+    "mmd_data_driven": Method(ambiguity=_data_driven_mmd, acquisition=_pointwise),
+    "stableopt": Method(ambiguity=_worst_context, acquisition=_pointwise, context=_most_pessimistic),
+    "gp_ucb": Method(model=_context_blind_gp, ambiguity=_any_one_context, acquisition=_pointwise, context=by_chance),
+    "random": Method(acquisition=None),
+    "nothing": Method(fit=lambda model: None, acquisition=_Least, criterion=_Least, context=by_chance, raw_samples=8),
+}

@@ -1,0 +1,64 @@
+"""Reading a user's YAML file into a validated record."""
+
+import difflib
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+_MAX_BYTES = 1_000_000
+
+
+class Document(BaseModel):
+    """A frozen record of settings that refuses unknown keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_the_nearest_key(cls, data: Any) -> Any:
+        for key in data if isinstance(data, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {key!r}; did you mean {nearest(key, list(cls.model_fields))!r}?")
+        return data
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        """Read a UTF-8 YAML file, or raise a one-line ``ValueError`` that names the file and the cause."""
+        try:
+            if path.stat().st_size > _MAX_BYTES:
+                raise ValueError(f"{path} is larger than {_MAX_BYTES:,} bytes, the limit for a settings file.")
+            data = yaml.load(path.read_text(encoding="utf-8-sig"), _TextLoader)
+            if not isinstance(data, dict):
+                raise ValueError(f"{path} must hold 'key: value' lines.")
+            return cls.model_validate(data)
+        except UnicodeDecodeError:
+            raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
+        except yaml.MarkedYAMLError as error:
+            line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+            raise ValueError(f"{path}{line}: {error.problem}.") from None
+        except (yaml.YAMLError, RecursionError):
+            raise ValueError(f"{path} is not YAML text.") from None
+        except ValidationError as error:
+            first = error.errors()[0]
+            place = ".".join(map(str, first["loc"]))
+            raise ValueError(f"{path}: {place}{place and ': '}{first['msg'].removeprefix('Value error, ')}") from None
+
+
+def nearest(word: str, choices: list[str]) -> str:
+    """Return the choice that is spelt most like the word."""
+    return difflib.get_close_matches(str(word).lower(), choices, n=1, cutoff=0)[0]
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Builds no objects and leaves every scalar as text, so that `no`, `007` and `1e-3` mean what their key says."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)

@@ -1,0 +1,62 @@
+"""The replaceable parts of the loop, and their defaults."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from botorch.acquisition import AcquisitionFunction
+from botorch.models import SingleTaskGP
+from botorch.models.model import Model
+from torch import Tensor
+
+from phidro.acquisition import RobustPosteriorMean, RobustUpperConfidenceBound
+from phidro.ambiguity import AmbiguitySet, PhiBall
+from phidro.models import ContextPosterior, fit_hyperparameters
+
+
+def default_gp(inputs: Tensor, outcomes: Tensor, d_x: int) -> Model:
+    """BoTorch's default GP: an RBF kernel with one lengthscale per column, and learned noise."""
+    return SingleTaskGP(inputs, outcomes, outcome_transform=None)
+
+
+def same_ball(ball: PhiBall, n_observations: int) -> AmbiguitySet:
+    """The adversary that the user asked for."""
+    return ball
+
+
+def most_uncertain(model: Model, ball: PhiBall, x: Tensor) -> Tensor:
+    """Prefer the context in which the outcome at x is least known."""
+    return ContextPosterior().route(model, ball.contexts, x[None]).marginals(x[None])[1][0]
+
+
+def by_chance(model: Model | None, ball: PhiBall, x: Tensor) -> Tensor:
+    """Draw the context from the reference distribution."""
+    return ball.weights / torch.empty_like(ball.weights).exponential_()
+
+
+@dataclass(frozen=True)
+class Method:
+    """How an ``Optimizer`` decides. A baseline swaps some of these parts and keeps the loop.
+
+    The parts see the encoded problem: inputs in the unit cube, the columns of x first, and standardised outcomes
+    that are always to be maximised. They may use torch's global generator, which the loop seeds and restores.
+
+    Attributes:
+        model: ``(inputs, outcomes, d_x)`` gives a GP that is not yet fitted.
+        fit: Sets its hyperparameters, in place.
+        ambiguity: ``(ball, n_observations)`` gives the set to be robust against, from the user's ball.
+        acquisition: ``(model, set)`` gives the function whose maximum is the next x. ``None`` draws x at random.
+        context: ``(model, ball, x)`` gives a score per context. If the optimizer picks contexts, it takes the best.
+        criterion: ``(model, set)`` gives the function whose maximum is recommended.
+        raw_samples: How many quasi-random candidates a search scores.
+        num_restarts: How many of them it improves by local search.
+    """
+
+    model: Callable[[Tensor, Tensor, int], Model] = default_gp
+    fit: Callable[[Model], object] = fit_hyperparameters
+    ambiguity: Callable[[PhiBall, int], AmbiguitySet] = same_ball
+    acquisition: Callable[[Model, AmbiguitySet], AcquisitionFunction] | None = RobustUpperConfidenceBound
+    context: Callable[[Model, PhiBall, Tensor], Tensor] = most_uncertain
+    criterion: Callable[[Model, AmbiguitySet], AcquisitionFunction] = RobustPosteriorMean
+    raw_samples: int = 512
+    num_restarts: int = 8

@@ -1,0 +1,125 @@
+"""The reference distribution of the context: given outright, or made from the contexts observed so far."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributions import Distribution
+from torch.quasirandom import SobolEngine
+
+from phidro.divergences import normalize_weights
+from phidro.study.parameters import Categorical, Real
+from phidro.study.sampling import sample_contexts
+from phidro.study.space import Row, Space
+
+GivenReference = (
+    Sequence[Mapping[str, Any]] | Sequence[tuple[Mapping[str, Any], float]] | Distribution | Mapping[str, Distribution]
+)
+
+
+@dataclass(frozen=True)
+class WeightedContexts:
+    """Distinct contexts with relative weights, and the size of the sample behind them, if there is one."""
+
+    rows: list[Row]
+    weights: list[float]
+    samples: int | None
+
+
+@dataclass(frozen=True)
+class SlidingWindow:
+    """A reference made of the last ``size`` observed contexts, for an environment that drifts."""
+
+    size: int
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.size, int) and self.size >= 1):
+            raise ValueError(f"SlidingWindow needs a whole size >= 1, got {self.size!r}.")
+
+
+@dataclass(frozen=True)
+class KernelDensity:
+    """A reference that smooths the observed real contexts with Gaussians, clipped to the contexts' ranges.
+
+    ``bandwidth`` is in standard deviations of each context; by default Silverman's rule sets it.
+    """
+
+    bandwidth: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.bandwidth is not None and not 0 < self.bandwidth < torch.inf:
+            raise ValueError(f"KernelDensity needs a bandwidth > 0, got {self.bandwidth!r}.")
+
+
+ObservedReference = SlidingWindow | KernelDensity | None
+
+
+def given_contexts(reference: GivenReference, space: Space, n: int, seed: int) -> WeightedContexts:
+    """Return a user's list of contexts or of (context, weight) pairs, or n samples of their distribution."""
+    if isinstance(reference, Distribution | Mapping):
+        return _tally(*sample_contexts(reference, space, n, seed), space, None)
+    rows, weights = [], []
+    for position, entry in enumerate(reference):
+        row, weight = entry if isinstance(entry, tuple | list) and len(entry) == 2 else (entry, 1.0)
+        if not isinstance(row, Mapping) or not set(row) <= set(space.parameters):
+            raise ValueError(
+                f"reference[{position}] is {entry!r}; give a dict of {[*space.parameters]}, or a (dict, weight) pair."
+            )
+        try:
+            rows.append(space.check(row))
+        except ValueError as error:
+            raise ValueError(f"reference[{position}]: {error}.") from None
+        weights.append(weight)
+    return _tally(rows, normalize_weights(weights, len(rows), torch.device("cpu")).tolist(), space, None)
+
+
+def observed_contexts(
+    reference: ObservedReference, rows: list[Row], space: Space, n: int, seed: int
+) -> WeightedContexts:
+    """Return the reference that the observed contexts, oldest first, amount to."""
+    if isinstance(reference, SlidingWindow):
+        rows = rows[-reference.size :]
+    drawn = _smooth(rows, space, reference.bandwidth, n, seed) if isinstance(reference, KernelDensity) else rows
+    # A level that was never seen has no weight, yet some divergences can move mass to it.
+    unseen = [
+        {**row, name: level}
+        for name, kind in space.parameters.items()
+        if isinstance(kind, Categorical)
+        for level in kind.levels
+        if all(row[name] != level for row in rows)
+        for row in drawn
+    ]
+    return _tally(drawn + unseen, [1.0] * len(drawn) + [0.0] * len(unseen), space, len(rows))
+
+
+def _smooth(rows: list[Row], space: Space, bandwidth: float | None, n: int, seed: int) -> list[Row]:
+    """Return at least n quasi-random samples of the density estimate, equally many around each row."""
+    kinds = {name: kind for name, kind in space.parameters.items() if isinstance(kind, Real)}
+    reals = Space(kinds)
+    if reals.width == 0:
+        raise ValueError(
+            "KernelDensity needs a Real context; leave reference out to use the observed ones as they are."
+        )
+    if bandwidth is None:
+        bandwidth = (4 / ((reals.width + 2) * len(rows))) ** (1 / (reals.width + 4))
+    copies = -(-n // len(rows))
+    points = reals.encode(rows)
+    uniform = SobolEngine(reals.width, scramble=True, seed=seed).draw(copies * len(rows), dtype=torch.float64)
+    noise = bandwidth * points.std(0, correction=0) * torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9))
+    # The ranges stretch to take in any observation that lies outside them.
+    low, high = points.amin(0).clamp(max=0), points.amax(0).clamp(min=1)
+    moved = (points.repeat_interleave(copies, 0) + noise).clamp(low, high)
+    return [
+        {**rows[i // copies], **{name: kinds[name].at(share) for name, share in zip(kinds, point, strict=True)}}
+        for i, point in enumerate(moved.tolist())
+    ]
+
+
+def _tally(rows: list[Row], weights: list[float], space: Space, samples: int | None) -> WeightedContexts:
+    totals: dict[tuple, float] = defaultdict(float)
+    for row, weight in zip(rows, weights, strict=True):
+        totals[tuple(row[name] for name in space.parameters)] += weight
+    distinct = [dict(zip(space.parameters, values, strict=True)) for values in totals]
+    return WeightedContexts(distinct, list(totals.values()), samples)
