@@ -1,0 +1,31 @@
+"""A user's own problems and methods, which configs name by import path."""
+
+import os
+import time
+
+import phidro
+from phidro.bench import Problem
+
+
+def bowl():
+    parameters, contexts = {"x": phidro.Real(-2, 2)}, {"c": phidro.Real(-1, 1)}
+    return Problem(parameters, contexts, lambda x, c: -(x - c).square().sum(-1), [({"c": -1}, 3), ({"c": 1}, 1)])
+
+
+def seesaw():
+    return Problem(**vars(bowl()) | {"reference": None, "series": [{"c": (-1) ** (i // 20)} for i in range(40)]})
+
+
+def _fail(model, ball):
+    if not os.environ.get("MENDED"):
+        raise ArithmeticError("this method is broken")
+    return phidro.RobustPosteriorMean(model, ball)
+
+
+def _dawdle(model, ball):
+    time.sleep(0.15)
+    return phidro.RobustPosteriorMean(model, ball)
+
+
+broken = phidro.Method(acquisition=_fail)
+slow = phidro.Method(acquisition=_dawdle)

@@ -1,0 +1,62 @@
+import pytest
+from typer.testing import CliRunner
+
+from phidro.bench import load_config, run_config, write_report
+from phidro.bench.config import shipped_configs
+from phidro.bench.measured import MEASURED
+from phidro.cli import app
+from tests.bench.test_problems import skip_without_data
+
+CLEAN = "problems: [ridge]\nmethods: [random]\nradius: 0.001\ninitial: 3\nsteps: 2\nseeds: 2\n"
+
+
+def test_a_file_as_people_save_it_means_the_same(tmp_path):
+    (tmp_path / "clean.yaml").write_text(CLEAN)
+    typed = "# µ\n" + CLEAN.replace("0.001", "1e-3  ").replace("seeds: 2", "\nseeds:\n- 0\n- 1") + "choose_context: no"
+    (tmp_path / "typed.yaml").write_text(typed, encoding="utf-8-sig", newline="\r\n")
+    assert load_config(tmp_path / "typed.yaml") == load_config(tmp_path / "clean.yaml")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("radius", "raduis", "unknown key 'raduis'; did you mean 'radius'?"),
+        ("[random]", "[{name: mean, radios: 1}]", "methods.0: unknown key 'radios'; did you mean 'radius'?"),
+        ("radius: 0.001\n", "", "radius: Field required"),
+        ("0.001", "-1", "radius must be"),
+        ("0.001", "schedule", "give evaluation.radius"),
+        ("steps: 2", "steps: 2\nsteps: 3", "line 6: 'steps' is given twice"),
+        ("seeds: 2", "seeds: 99999999999", "at most 10000"),
+        ("[ridge]", "[ridge", "line 2"),
+        ("[ridge]", "[rigde]", "did you mean 'ridge'?"),
+        ("[ridge]", "[ridge, Ridge]", "lists one twice"),
+        ("[random]", "[{name: '=1+1', use: mean}]", "must start with a letter or digit"),
+        ("[random]", "[{name: ../up, use: mean}]", "must start with a letter or digit"),
+        ("[random]", "[no_such_module:method]", "Could not import the method"),
+        ("[random]", "[math:pi]", "must be a Method"),
+        (CLEAN, "", "must hold 'key: value' lines"),
+        (CLEAN, "\udcb5", "not UTF-8"),
+    ],
+)
+def test_a_mistake_gives_one_line_and_writes_nothing(tmp_path, old, new, message):
+    (tmp_path / "bad.yaml").write_text(CLEAN.replace(old, new), errors="surrogateescape")
+    outcome = CliRunner().invoke(app, ["run", str(tmp_path / "bad.yaml"), "--out", str(tmp_path / "out")])
+    assert outcome.exit_code == 2
+    [line] = outcome.stderr.splitlines()
+    assert message in line
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_a_short_twin_of_each_shipped_config_runs(name, tmp_path):
+    config = load_config(name)
+    problem = config.problems[0]
+    if problem.use in MEASURED:
+        skip_without_data(problem.use)
+    short = {"problems": [problem], "seeds": [0], "steps": 2, "contexts": min(config.contexts, 32)}
+    short["evaluation"] = config.evaluation.model_copy(update={"contexts": 64})
+    short["methods"] = [method.model_copy(update={"problems": None}) for method in config.methods]
+    run_config(config.model_copy(update=short), tmp_path, "cpu")
+    report = write_report(tmp_path)
+    assert report.missing == []
+    assert report.table["method"].tolist() == [method.name for method in config.methods]

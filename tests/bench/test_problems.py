@@ -1,0 +1,103 @@
+import hashlib
+import http.server
+import os
+import threading
+from functools import partial
+from pathlib import Path
+
+import pytest
+import scipy.optimize
+import torch
+
+from phidro.bench import Config, data
+from phidro.bench.environment import environment_of
+from phidro.bench.registry import find_problem
+from phidro.study.space import Space
+
+
+def skip_without_data(problem):
+    name = getattr(data, problem.upper()).url.rpartition("/")[2]
+    if not Path(os.environ.get("PHIDRO_DATA_DIR", "no such folder"), name).exists():
+        pytest.skip(f"needs {name} in PHIDRO_DATA_DIR")
+
+
+def truth_of(name, radius, contexts=1024):
+    settings = {"methods": ["mean"], "seeds": 1, "initial": 1, "steps": 1, "evaluation": {"contexts": contexts}}
+    return environment_of(find_problem(name), Config(problems=[name], radius=radius, **settings)).truth([])
+
+
+@pytest.mark.parametrize(
+    ("name", "optimum"),
+    [("ackley", -12.531), ("hartmann", 2.3169), ("modified_branin", -16.064), ("newsvendor", 0.464)],
+)
+def test_expected_values_peak_at_the_known_optima(name, optimum):
+    assert truth_of(name, 0, 256 if name == "hartmann" else 2048).optimum == pytest.approx(optimum, rel=4e-4)
+
+
+@pytest.mark.parametrize("name", ["ridge", "branin", "hartmann3", "hartmann6", "camel"])
+def test_another_optimiser_reaches_each_robust_optimum_and_never_beats_it(name):
+    robust, mean = truth_of(name, 1, 128), truth_of(name, 0, 128)
+    space = Space(robust.problem.parameters)
+
+    def best_decision(truth):
+        points = space.sample(1024, seed=1)
+        searches = [
+            scipy.optimize.minimize(lambda x: truth.regret(space.decode(torch.tensor(x)[None])[0]), start.numpy())
+            for start in points[truth.values(space.decode(points)).topk(3).indices]
+        ]
+        return space.decode(torch.tensor(min(searches, key=lambda search: search.fun).x)[None])[0]
+
+    assert -1e-8 < robust.regret(best_decision(robust)) < 1e-6
+    assert (robust.regret(best_decision(mean)) > 1e-3) == (name != "camel")
+
+
+def test_suzuki_has_its_published_robust_optimum_and_the_best_mean_falls_short():
+    skip_without_data("suzuki")
+    robust, mean = truth_of("suzuki", 1), truth_of("suzuki", 0)
+    space = Space(robust.problem.parameters)
+    choices = space.decode(space.grid())
+    assert (len(choices), len(robust.ball.contexts)) == (308, 12)
+    assert robust.optimum == pytest.approx(49.48, abs=0.005)
+    assert robust.values(choices)[mean.values(choices).argmax()].item() == pytest.approx(37.47, abs=0.005)
+
+
+@pytest.fixture
+def served(tmp_path, monkeypatch):
+    """A table on a loopback server, and an empty data folder."""
+    (tmp_path / "table.csv").write_bytes(b"a\n1\n")
+    monkeypatch.setenv("PHIDRO_DATA_DIR", str(tmp_path / "data"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    handler = partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        url = f"http://127.0.0.1:{server.server_port}/table.csv"
+        yield server, data.DataFile(url, hashlib.sha256(b"a\n1\n").hexdigest())
+        server.shutdown()
+
+
+def test_data_is_downloaded_once_and_a_changed_copy_is_refused_and_kept(served, tmp_path):
+    _, file = served
+    assert file.read()["a"].tolist() == [1]
+    (tmp_path / "table.csv").unlink()
+    assert file.read()["a"].tolist() == [1]
+    (tmp_path / "data/table.csv").write_text("a\n2\n")
+    with pytest.raises(OSError, match="not the expected file"):
+        file.read()
+    assert (tmp_path / "data/table.csv").read_text() == "a\n2\n"
+
+
+def test_a_download_with_the_wrong_hash_is_not_kept(served, tmp_path):
+    (tmp_path / "table.csv").write_text("a\n2\n")
+    with pytest.raises(OSError, match="hash was wrong"):
+        served[1].read()
+    assert not list((tmp_path / "data").iterdir())
+
+
+def test_offline_the_message_gives_the_address_and_the_place(served, tmp_path):
+    server, file = served
+    server.shutdown()
+    server.server_close()
+    with pytest.raises(OSError, match="Could not download") as error:
+        file.read()
+    assert file.url in str(error.value)
+    assert str(tmp_path / "data/table.csv") in str(error.value)

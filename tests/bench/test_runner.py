@@ -1,0 +1,155 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import scipy.stats
+import yaml
+from typer.testing import CliRunner
+
+from phidro.cli import app
+
+OWN = "tests.bench.own_parts"
+SETTINGS = {
+    "problems": [{"name": "007", "use": f"{OWN}:bowl"}],
+    "methods": ["phidro", {"name": "NA", "use": "random"}],
+    "radius": 0,
+    "initial": 6,
+    "steps": 4,
+    "seeds": 3,
+    "checkpoint_every": 3,
+}
+
+
+def arguments(folder, **changes):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.yaml").write_text(yaml.safe_dump(SETTINGS | changes))
+    return ["run", str(folder / "config.yaml"), "--out", str(folder / "out")]
+
+
+def run(folder, *options, **changes):
+    return CliRunner().invoke(app, [*arguments(folder, **changes), *options])
+
+
+def results(folder):
+    return pd.read_csv(folder / "out/results.csv", dtype={"problem": str}, keep_default_na=False, na_values=[""])
+
+
+def same_results(first, second):
+    return results(first).drop(columns="seconds").equals(results(second).drop(columns="seconds"))
+
+
+def wait_for_a_run(folder):
+    deadline = time.monotonic() + 120
+    while not list(folder.glob("out/runs/*.csv")):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_a_run_writes_true_regrets_figures_and_tables(tmp_path):
+    outcome = run(tmp_path)
+    assert outcome.exit_code == 0, outcome.output
+    table = results(tmp_path)
+    assert table[["problem", "method"]].drop_duplicates().to_numpy().tolist() == [["007", "phidro"], ["007", "NA"]]
+    assert table["step"].tolist() == [1, 2, 3, 4] * 6
+    assert table["simple_regret"].notna().tolist() == [True, False, True, True] * 6
+    assert table["cumulative_regret"][3] == pytest.approx(table["regret"][:4].sum())
+    # The mean of -(x - c)² is -(x + 0.5)² - 0.75, and the outcome gives x away, for c = -1 or for c = 1.
+    for regret, seen in zip(table["regret"], table["outcome"], strict=True):
+        decisions = [c + sign * (-seen) ** 0.5 for c in (-1, 1) for sign in (-1, 1)]
+        assert min(abs((x + 0.5) ** 2 - regret) for x in decisions) < 1e-8
+
+    out = tmp_path / "out"
+    assert json.loads((out / "manifest.json").read_text())["optima"] == {"007": pytest.approx(-0.75)}
+    assert (out / "regret.png").read_bytes().startswith(b"\x89PNG")
+    assert (out / "regret.pdf").read_bytes().startswith(b"%PDF")
+    finals = table[table["step"] == 4].pivot(index="seed", columns="method", values="cumulative_regret")
+    low, high = scipy.stats.ttest_rel(finals["NA"], finals["phidro"]).confidence_interval()
+    for text in (outcome.stdout, (out / "summary.md").read_text()):
+        assert f"{finals['NA'].mean():.3g} ± {finals['NA'].sem():.2g}" in text
+        assert f"[{low:.2g}, {high:.2g}]" in text
+
+
+def test_methods_share_contexts_noise_and_initial_points_and_jobs_change_nothing(tmp_path):
+    twins = {"methods": ["phidro", {"name": "my_twin", "use": "phidro"}], "noise": 0.5, "seeds": [4]}
+    assert run(tmp_path / "one", **twins).exit_code == run(tmp_path / "two", "--jobs", "2", **twins).exit_code == 0
+    assert same_results(tmp_path / "one", tmp_path / "two")
+    regrets = results(tmp_path / "one")["regret"].tolist()
+    assert regrets[:4] == regrets[4:]
+    assert r"my\_twin" in (tmp_path / "one/out/summary.tex").read_text()
+
+
+def test_a_killed_runner_resumes_and_keeps_its_finished_runs(tmp_path):
+    slow = {"methods": [f"{OWN}:slow"], "steps": 2}
+    command = [sys.executable, "-c", "from phidro.cli import app; app()", *arguments(tmp_path / "cut", **slow)]
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2]) as process:
+        wait_for_a_run(tmp_path / "cut")
+        process.kill()
+    kept = {path: path.read_bytes() for path in tmp_path.glob("cut/out/runs/*.csv")}
+    partial = CliRunner().invoke(app, ["report", str(tmp_path / "cut/out")])
+    assert partial.exit_code == 1
+    assert "seed 2: not finished" in partial.stderr
+    assert run(tmp_path / "cut", **slow).exit_code == run(tmp_path / "whole", **slow).exit_code == 0
+    assert all(path.read_bytes() == content for path, content in kept.items())
+    assert same_results(tmp_path / "cut", tmp_path / "whole")
+
+
+def test_a_changed_config_or_a_foreign_folder_is_refused_and_left_alone(tmp_path):
+    run(tmp_path, seeds=1)
+    before = {path: path.read_bytes() for path in tmp_path.glob("out/**/*.*")}
+    changed = run(tmp_path, seeds=1, radius=0.5)
+    assert changed.exit_code == 2
+    assert "differs in radius" in changed.stderr
+    assert before == {path: path.read_bytes() for path in tmp_path.glob("out/**/*.*")}
+    (tmp_path / "out/manifest.json").unlink()
+    assert "no manifest.json" in run(tmp_path, seeds=1).stderr
+
+
+def test_a_failed_run_stops_no_other_is_listed_and_is_tried_again(tmp_path, monkeypatch):
+    settings = {"methods": [{"name": "bad", "use": f"{OWN}:broken"}, "random"], "seeds": 1}
+    assert run(tmp_path, **settings).exit_code == 1
+    assert set(results(tmp_path)["method"]) == {"random"}
+    assert "007, bad, seed 0: ArithmeticError: this method is broken" in (tmp_path / "out/summary.md").read_text()
+    monkeypatch.setenv("MENDED", "1")
+    assert run(tmp_path, **settings).exit_code == 0
+    assert "left out" not in (tmp_path / "out/summary.md").read_text()
+
+
+def test_a_damaged_run_is_named(tmp_path):
+    run(tmp_path, methods=["random"], seeds=1)
+    [path] = tmp_path.glob("out/runs/*.csv")
+    path.write_text(path.read_text()[:-60])
+    assert f"{path} is damaged" in CliRunner().invoke(app, ["report", str(tmp_path / "out")]).stderr
+
+
+def test_a_series_is_replayed_in_stretches_and_judged_by_its_window(tmp_path):
+    settings = {"problems": [f"{OWN}:seesaw"], "methods": ["nothing"], "reference": "window:3", "seeds": 2}
+    outcome = run(tmp_path, **settings)
+    assert results(tmp_path)["outcome"].tolist() == [-9] * 4 + [-1] * 4  # x = -2 against c = 1, then c = -1
+    assert results(tmp_path)["regret"].tolist() == pytest.approx([9] * 4 + [1] * 4)
+    assert "worst tenth" in outcome.stdout
+
+
+def test_a_dask_cluster_finishes_every_run_after_losing_a_worker(tmp_path):
+    distributed = pytest.importorskip("distributed")
+    slow = {"methods": [f"{OWN}:slow"], "steps": 3, "seeds": 6}
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "local_directory": str(tmp_path)}
+    with (
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
+        cluster.get_client() as client,
+    ):
+        command = [sys.executable, "-c", "from phidro.cli import app; app()", *arguments(tmp_path / "far", **slow)]
+        with subprocess.Popen(
+            [*command, "--scheduler", cluster.scheduler_address], cwd=Path(__file__).parents[2]
+        ) as far:
+            wait_for_a_run(tmp_path / "far")
+            busy = next(worker for worker, tasks in client.processing().items() if tasks)
+            os.kill(client.run(os.getpid, workers=[busy])[busy], signal.SIGKILL)
+            assert far.wait(180) == 0
+    run(tmp_path / "near", **slow)
+    assert same_results(tmp_path / "far", tmp_path / "near")

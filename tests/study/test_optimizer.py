@@ -1,0 +1,196 @@
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+from botorch.exceptions import ModelFittingError
+
+import phidro
+from phidro import Categorical, Integer, Method, Optimizer, Real
+
+LEVELS = [{"c": c} for c in (0.0, 0.25, 0.5, 0.75, 1.0)]
+
+
+def two_peaks(row):
+    """Best on average at x = 0.25, where it collapses for c = 1; best in the worst case at x = 0.75."""
+    fragile, steady = (math.exp(-(((row["x"] - centre) / 0.15) ** 2)) for centre in (0.25, 0.75))
+    return (2.2 - 3 * row["c"] ** 4) * fragile + steady
+
+
+def make(**options):
+    settings = {"parameters": {"x": Real(0, 1)}, "contexts": {"c": Real(0, 1)}, "outcome": "y", "radius": 1.0}
+    return Optimizer(**settings | options)
+
+
+def drive(optimizer, function, steps, contexts=LEVELS):
+    rows = []
+    for step in range(steps):
+        row = contexts[step % len(contexts)] | optimizer.ask()[0]
+        rows.append(row | {"y": function(row)})
+        optimizer.tell(rows[-1:])
+    return rows
+
+
+def grid_rows(function=two_peaks):
+    rows = [{"x": i / 11, **context} for i in range(12) for context in LEVELS]
+    return [row | {"y": function(row)} for row in rows]
+
+
+@pytest.mark.parametrize(("radius", "best"), [(1.0, 0.75), (0.0, 0.25)])
+@pytest.mark.parametrize("options", [{}, {"reference": LEVELS, "choose_context": True}], ids=["revealed", "chosen"])
+def test_the_loop_finds_the_optimum_of_its_ball_and_brackets_its_value(options, radius, best):
+    optimizer = make(radius=radius, n_initial=15, **options)
+    drive(optimizer, two_peaks, 40)
+    result = optimizer.recommend()
+    truth = phidro.worst_case([two_peaks(result.parameters | c) for c in result.contexts], "chi2", radius)
+    assert result.parameters["x"] == pytest.approx(best, abs=0.04)
+    assert result.interval[0] - 0.02 < truth.value < result.interval[1] + 0.02
+    assert result.interval[0] < result.value <= result.mean + 1e-12 < result.interval[0] + 0.4
+    assert result.contexts == LEVELS
+    assert sum(result.weights) == pytest.approx(1)
+
+
+def test_recommend_is_the_robust_optimum_of_the_model_and_not_the_best_row():
+    optimizer, rows = make(radius=0.05), grid_rows()
+    optimizer.tell(rows)
+    result = optimizer.recommend()
+    truth = phidro.worst_case([two_peaks(result.parameters | c) for c in LEVELS], "chi2", 0.05)
+    assert result.parameters["x"] == pytest.approx(0.25, abs=0.01)
+    assert all(abs(result.parameters["x"] - row["x"]) > 0.01 for row in rows)
+    assert result.weights == pytest.approx(truth.weights.tolist(), abs=0.01)
+
+
+def test_minimising_and_other_units_give_the_same_decisions():
+    plain, flipped = make(), make(maximize=False)
+    plain.tell(grid_rows()[::2])
+    flipped.tell(grid_rows(lambda row: -1e-12 * two_peaks(row))[::2])
+    assert flipped.ask()[0] == pytest.approx(plain.ask()[0], abs=1e-4)
+    expected, actual = plain.recommend(), flipped.recommend()
+    assert [-1e12 * end for end in actual.interval] == pytest.approx(expected.interval[::-1], abs=1e-3)
+    assert actual.weights == pytest.approx(expected.weights, abs=1e-3)
+
+
+def test_mixed_parameters_come_back_in_their_own_types_and_reach_the_optimum():
+    parameters = {"rate": Real(1e-4, 1, log=True), "layers": Integer(1, 9), "kind": Categorical(["a", "b", None])}
+
+    def score(row):
+        distance = (math.log10(row["rate"]) + 2) ** 2 / 4 + (row["layers"] - 6) ** 2 / 16
+        return (row["kind"] == "b") - distance * (1 + 0.1 * row["c"])
+
+    optimizer = make(parameters=parameters, n_initial=20, refit_every=5)
+    for row in drive(optimizer, score, 40):
+        assert (type(row["rate"]), type(row["layers"])) == (float, int)
+        assert 1e-4 <= row["rate"] <= 1
+    best = optimizer.recommend().parameters
+    assert best == {"rate": pytest.approx(0.01, rel=0.3), "layers": 6, "kind": "b"}
+
+
+def test_a_discrete_space_too_large_to_list_is_searched():
+    optimizer = make(parameters={name: Integer(0, 40) for name in "uvw"}, n_initial=40)
+    drive(
+        optimizer, lambda row: -sum((row[name] - goal) ** 2 for name, goal in zip("uvw", (7, 20, 31), strict=True)), 45
+    )
+    assert optimizer.recommend().parameters == pytest.approx({"u": 7, "v": 20, "w": 31}, abs=1)
+
+
+def test_the_dual_ascent_suggests_what_the_exact_bound_does_in_a_mixed_space():
+    suggestions = []
+    for acquisition in (phidro.RobustUpperConfidenceBound, phidro.DualUpperConfidenceBound):
+        optimizer = make(parameters={"k": Categorical([0, 1]), "x": Real(0, 1)}, method=Method(acquisition=acquisition))
+        optimizer.tell([row | {"k": k, "y": row["y"] + k} for row in grid_rows()[::2] for k in (0, 1)])
+        suggestions.append(optimizer.ask()[0])
+    assert suggestions[1] == pytest.approx(suggestions[0], abs=2e-3)
+
+
+@pytest.mark.parametrize("refit_every", [1, 4])
+def test_a_suggestion_depends_on_the_rows_and_the_seed_alone(refit_every):
+    options = {"refit_every": refit_every, "reference": torch.distributions.Beta(2.0, 2.0), "n_contexts": 16}
+    states = torch.get_rng_state(), np.random.get_state()[1].copy(), random.getstate()
+    stepwise = make(**options)
+    rows = drive(stepwise, two_peaks, 11)
+    stepwise.recommend()
+    at_once = make(**options)
+    at_once.tell(rows)
+    assert at_once.ask(2) == stepwise.ask(2) == stepwise.ask(2)
+    assert at_once.recommend() == stepwise.recommend()
+    assert make(seed=1).ask() != make(seed=2).ask()
+    assert torch.equal(states[0], torch.get_rng_state())
+    assert (states[1] == np.random.get_state()[1]).all()
+    assert states[2] == random.getstate()
+
+
+@pytest.mark.parametrize("told", [0, 9])
+def test_a_batch_is_distinct_until_the_space_runs_out(told):
+    optimizer = make(parameters={"x": Integer(0, 2)}, reference=[*LEVELS[:2], (LEVELS[2], 0)], choose_context=True)
+    optimizer.tell([{"x": i % 3, "c": 0.0, "y": i} for i in range(told)])
+    assert sorted((row["x"], row["c"]) for row in optimizer.ask(6)) == [(x, c) for x in range(3) for c in (0, 0.25)]
+    with pytest.raises(ValueError, match="Only 6 distinct"):
+        optimizer.ask(7)
+
+
+@pytest.mark.parametrize("outcome", [0.0, 0.1, 1e9])
+def test_constant_outcomes_at_one_repeated_point_lead_elsewhere(outcome):
+    optimizer = make()
+    optimizer.tell([{"x": 0.5, "c": 0.5, "y": outcome}] * 12)
+    assert abs(optimizer.ask()[0]["x"] - 0.5) > 0.2
+    result = optimizer.recommend()
+    assert result.interval[0] <= outcome <= result.interval[1]
+
+
+def test_a_failed_fit_warns_and_the_run_goes_on():
+    def fail(model):
+        raise ModelFittingError("no luck")
+
+    optimizer = make(method=Method(fit=fail))
+    optimizer.tell(grid_rows())
+    with pytest.warns(UserWarning, match="no luck"):
+        assert optimizer.recommend().parameters["x"] == pytest.approx(0.75, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"x": 0.5, "y": 1}, "Row 1: 'c' is missing"),
+        ({"x": 0.5, "c": 0.5, "y": math.inf}, "'y': inf is not a finite number"),
+        ({"x": "high", "c": 0.5, "y": 1}, "'x': 'high' is not a finite number"),
+    ],
+)
+def test_a_bad_row_is_named_and_nothing_is_recorded(row, message):
+    optimizer = make()
+    with pytest.raises(ValueError, match=message):
+        optimizer.tell([{"x": 0.1, "c": 0.1, "y": 0}, row])
+    with pytest.raises(ValueError, match="nothing to recommend"):
+        optimizer.recommend()
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: make(choose_context=True), "needs a reference"),
+        (lambda: make(choose_context=True, reference=phidro.SlidingWindow(5)), "needs a reference"),
+        (lambda: make(outcome="x"), "named apart"),
+        (lambda: make(radius=-1), "radius"),
+        (lambda: make(seed=-1), "seed must be"),
+        (lambda: make(parameters={"x": (0, 1)}), "give a phidro.Real"),
+        (lambda: make().ask(0), "n must be"),
+        (lambda: Real(1, 1), "low < high"),
+        (lambda: Real(0, 1, log=True), "low > 0"),
+        (lambda: Integer(0.5, 3), "whole number"),
+        (lambda: Categorical(["a", "a"]), "distinct levels"),
+    ],
+)
+def test_bad_settings_say_what_to_change(build, message):
+    with pytest.raises(ValueError, match=message):
+        build()
+
+
+@pytest.mark.gpu
+def test_the_loop_on_cuda_matches_the_cpu():
+    results = []
+    for device in ("cpu", "cuda"):
+        optimizer = make(device=device, reference=LEVELS, choose_context=True)
+        assert len(optimizer.ask(2)) == 2
+        optimizer.tell(grid_rows()[::2])
+        results.append([optimizer.ask(2)[0]["x"], optimizer.recommend().parameters["x"]])
+    assert results[1] == pytest.approx(results[0], abs=1e-3)
