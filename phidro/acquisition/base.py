@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -43,9 +43,12 @@ class ContextAcquisition(AnalyticAcquisitionFunction):
     @t_batch_mode_transform(expected_q=1)
     def forward(self, X: Tensor) -> Tensor:
         """Score candidates: ``batch x 1 x d_x`` gives ``batch``."""
-        x = X.flatten(0, -2)
-        route = self.route(x)
-        return map_blocks(partial(self.score, route), x, route.block_size).view(X.shape[:-2])
+        return self.pinned(X)(X)
+
+    def pinned(self, like: Tensor) -> Callable[[Tensor], Tensor]:
+        """Return ``forward`` for the model as it is now. A search that uses it skips the check for a changed model."""
+        route = self.route(like)
+        return lambda X: map_blocks(partial(self.score, route), X.flatten(0, -2), route.block_size).view(X.shape[:-2])
 
     @abstractmethod
     def score(self, route: Route, x: Tensor) -> Tensor:

@@ -70,7 +70,7 @@ class Evaluation(Document):
 
     divergence: DivergenceName | None = None
     radius: NonNegativeFloat | None = None
-    contexts: PositiveInt = Field(4096, le=10**6)
+    contexts: PositiveInt = Field(default=4096, le=10**6)
 
 
 class Config(Document):
@@ -86,7 +86,7 @@ class Config(Document):
     radius: Radius
     evaluation: Evaluation = Evaluation()
     reference: str = "known"
-    contexts: PositiveInt = Field(256, le=10**6)
+    contexts: PositiveInt = Field(default=256, le=10**6)
     choose_context: bool = False
     noise: NonNegativeFloat = 0.0
     refit_every: PositiveInt = 1
@@ -107,7 +107,8 @@ class Config(Document):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         problems = [entry.name for entry in self.problems]
-        for what, items in [("problems", problems), ("methods", [m.name for m in self.methods]), ("seeds", self.seeds)]:
+        lists: dict[str, list] = {"problems": problems, "methods": [m.name for m in self.methods], "seeds": self.seeds}
+        for what, items in lists.items():
             if len({str(item).lower() for item in items}) < len(items):
                 raise ValueError(f"{what} lists one twice; give each a name of its own")
         for method in self.methods:

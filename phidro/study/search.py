@@ -7,7 +7,7 @@ from botorch.acquisition import AcquisitionFunction
 from botorch.generation import gen_candidates_scipy
 from torch import Tensor
 
-from phidro.acquisition import DualUpperConfidenceBound, ascend_dual, select_starts
+from phidro.acquisition import ContextAcquisition, DualUpperConfidenceBound, ascend_dual, select_starts
 from phidro.study.space import Space
 
 _ENUMERATED = 4096  # a finite space up to this size is scored whole
@@ -57,7 +57,7 @@ def _ascend(acquisition: AcquisitionFunction, points: Tensor, held: list[int]) -
     with warnings.catch_warnings(record=True), torch.enable_grad():
         ascended, _ = gen_candidates_scipy(
             points[:, None, :],
-            acquisition,
+            acquisition.pinned(points) if isinstance(acquisition, ContextAcquisition) else acquisition,
             *bounds,
             fixed_features={column: points[:, column] for column in held},
             options={"maxiter": 100, "factr": 1e9},  # stops at gains of 2e-7 standard deviations of the outcome
