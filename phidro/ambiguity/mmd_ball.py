@@ -10,6 +10,7 @@ import numpy as np
 import scipy.optimize
 import torch
 from torch import Tensor
+from torch.quasirandom import SobolEngine
 
 from phidro.ambiguity.base import as_contexts, check_values
 from phidro.ambiguity.phi_ball import PhiBall
@@ -26,7 +27,7 @@ _SETTINGS: list[dict[str, bool]] = [  # Clarabel's, fastest first; its defaults 
     {},
 ]
 _TINY = np.finfo(float).tiny
-_MATCHING_DRAWS = 64  # each is used with both signs
+_MATCHING_DRAWS = 128  # each is used with both signs
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,8 @@ class MMDBall:
     def matching(cls, ball: PhiBall, *, lengthscale: Lengthscale | None = None, kernel: Matrix | None = None) -> Self:
         """Return the MMD ball that is as pessimistic as a φ-ball, on the same contexts and weights.
 
-        Both have the same average worst case over a fixed set of 128 functions drawn from GP(0, K): their mean
-        widths are equal. The search costs about a thousand solves, and its answer is remembered.
+        Both have the same average worst case over a fixed set of 256 functions drawn from GP(0, K): their mean
+        widths are equal. The search costs some two thousand solves, and its answer is remembered.
         """
         matrix = _kernel_matrix(ball.contexts.cpu().double(), lengthscale, kernel)
         target = ball.worst_case(torch.from_numpy(_prior_draws(matrix.numpy()))).value.mean().item()
@@ -230,11 +231,11 @@ def _distances_to_point_masses(kernel: np.ndarray, weights: np.ndarray) -> np.nd
 
 
 def _prior_draws(kernel: np.ndarray) -> np.ndarray:
-    """Return the same draws from N(0, K) at every call, in pairs of opposite sign."""
-    # The symmetric root does not depend on the signs that LAPACK gives the eigenvectors.
-    root = _root(kernel)
-    lengths = np.linalg.norm(root, axis=1, keepdims=True).clip(min=_TINY)
-    draws = np.random.default_rng(0).standard_normal((_MATCHING_DRAWS, len(kernel))) @ (root / lengths).T @ root
+    """Return the same quasi-random draws from N(0, K) at every call, in pairs of opposite sign."""
+    root = _root(kernel)[::-1]  # Sobol's first coordinates are its most even, so they get the largest eigenvalues
+    signs = np.copysign(1, root @ np.cos(np.arange(len(kernel))))  # LAPACK's own may differ between machines
+    uniform = SobolEngine(len(root), scramble=True, seed=0).draw(_MATCHING_DRAWS, dtype=torch.float64)
+    draws = (signs * torch.special.ndtri(uniform.clamp(min=1e-9)).numpy()) @ root
     return np.concatenate([draws, -draws])
 
 
