@@ -192,8 +192,9 @@ def _if_enough(rule: CoverValue | CoverDistribution, radius: float, n: int, need
     need = "fell short at every size simulated" if needed is None else f"needs {needed} samples in simulation"
     raise ValueError(
         f"{type(rule).__name__}({rule.level}) cannot deliver its level from {n} samples{where}: with this divergence "
-        f"it {need}. To start from few observations use radius='decay:{radius * n:.3g}', the same radius with no "
-        f"claim of coverage, or a constant. {_always_valid(rule.level)}"
+        f"it {need}; of the named ones, 'neyman_chi2' needs the fewest. To start from few observations use "
+        f"radius='decay:{radius * n:.3g}', the same radius with no claim of coverage, or a constant. "
+        f"{_always_valid(rule.level)}"
     )
 
 
