@@ -1,0 +1,113 @@
+"""The best decisions so far, by their robust values."""
+
+from dataclasses import dataclass
+
+from ax.adapter.torch import TorchAdapter
+from ax.api.client import Client
+from ax.core.types import TParameterization
+from ax.exceptions.core import DataRequiredError, UnsupportedError
+from botorch.utils.multi_objective.pareto import is_non_dominated
+from torch import Tensor
+
+from phidro.integrations.ax.goals import Goals, check_config
+from phidro.integrations.ax.model import GoalModel
+from phidro.integrations.ax.node import NODE_NAME, RobustNode
+from phidro.integrations.ax.reference import encode
+
+
+@dataclass(frozen=True)
+class RobustArm:
+    """A decision that has been tried, and what the model expects of it.
+
+    Attributes:
+        parameters: The decision, without the contexts.
+        outcomes: For each metric of an objective or a constraint, the posterior mean and standard deviation of its
+            worst-case expectation, in the user's units. "Worst" follows the first objective or constraint to name it.
+        trial_index: The first trial that tried the decision.
+    """
+
+    parameters: TParameterization
+    outcomes: dict[str, tuple[float, float]]
+    trial_index: int
+
+
+def best_robust_arm(client: Client) -> RobustArm:
+    """Return the decision with the best expected robust value among those tried that meet the constraints."""
+    if _is_multi_objective(client):
+        raise UnsupportedError("There are several objectives, so no one best decision; call robust_pareto_frontier.")
+    return _undominated(client)[0]
+
+
+def robust_pareto_frontier(client: Client) -> list[RobustArm]:
+    """Return the decisions tried that meet the constraints and thresholds, and that no other beats in robust values."""
+    if not _is_multi_objective(client):
+        raise UnsupportedError("There is one objective, so no frontier; call best_robust_arm.")
+    return _undominated(client)
+
+
+def _is_multi_objective(client: Client) -> bool:
+    check_config(client._experiment.optimization_config)
+    return client._experiment.optimization_config.is_moo_problem
+
+
+def _undominated(client: Client) -> list[RobustArm]:
+    node, adapter = _fitted(client)
+    ball, context_dims = node.ball.encode(adapter)
+    model, goals = adapter.generator.surrogate.model, Goals.read(adapter)
+    tried = _tried(client, adapter, node)
+    points = encode(adapter, list(tried.values()))
+
+    objectives, feasible = goals.judge(GoalModel(model, ball, context_dims, goals.rows).posterior(points).mean)
+    feasible &= ~(objectives < goals.thresholds).any(-1)
+    if not feasible.any():
+        raise DataRequiredError("No decision tried so far meets the constraints in worst-case expectation.")
+    best = feasible.nonzero()[is_non_dominated(objectives[feasible]), 0]
+
+    signs = goals.rows.gather(0, (goals.rows != 0).int().argmax(0, keepdim=True))[0].sign()
+    posterior = GoalModel(model, ball, context_dims, signs.diag()).posterior(points[best])
+    indices = list(tried)
+    return [
+        RobustArm(
+            {name: value for name, value in tried[indices[row]].items() if name not in node.ball.contexts},
+            _in_user_units(client, adapter, signs, mean, variance),
+            indices[row],
+        )
+        for row, mean, variance in zip(best.tolist(), posterior.mean, posterior.variance, strict=True)
+    ]
+
+
+def _fitted(client: Client) -> tuple[RobustNode, TorchAdapter]:
+    """Return the client's robust node, and a model of all the data, whichever node is generating."""
+    strategy = client._maybe_generation_strategy
+    node = None if strategy is None else strategy.nodes_by_name.get(NODE_NAME)
+    if not isinstance(node, RobustNode):
+        raise UnsupportedError("This client has no contexts; call configure_robust_strategy first.")
+    if client._experiment.lookup_data().df.empty:
+        raise DataRequiredError("No trial has data yet; complete at least one.")
+    node._fit(client._experiment)
+    return node, node.generator_spec.fitted_adapter
+
+
+def _tried(client: Client, adapter: TorchAdapter, node: RobustNode) -> dict[int, TParameterization]:
+    """Return, by trial, each distinct decision that has data and is in the search space, in the first context."""
+    experiment = client._experiment
+    tried: dict[int, TParameterization] = {}
+    for trial_index, arm_name in adapter.get_training_data(filter_in_design=True).arm_data.index:
+        point = {**experiment.arms_by_name[arm_name].parameters, **node.ball.rows[0]}
+        if point not in tried.values() and experiment.search_space.check_membership(point):
+            tried[int(trial_index)] = point
+    return tried
+
+
+def _in_user_units(
+    client: Client, adapter: TorchAdapter, signs: Tensor, means: Tensor, variances: Tensor
+) -> dict[str, tuple[float, float]]:
+    units, metrics = adapter.transforms["StandardizeY"], client._experiment.signature_to_metric
+    return {
+        metrics[key].name: (
+            float(units.Ymean[key] + units.Ystd[key] * sign * mean),
+            float(units.Ystd[key] * variance**0.5),
+        )
+        for key, sign, mean, variance in zip(adapter.outcomes, signs, means, variances, strict=True)
+        if sign != 0
+    }
