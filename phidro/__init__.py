@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from phidro import design as design
+    from phidro import plots as plots
     from phidro import theory as theory
     from phidro.acquisition import *  # noqa: F403
     from phidro.acquisition.sampled import *  # noqa: F403
@@ -28,6 +29,7 @@ _EXPORTS = {
     "models.robust": ["RobustModel"],
     "acquisition": [
         "DualUpperConfidenceBound",
+        "RobustAverageConfidenceBound",
         "RobustPosteriorMean",
         "RobustUpperConfidenceBound",
         "optimize_dual_acqf",
@@ -44,7 +46,7 @@ _EXPORTS = {
         "SlidingWindow",
     ],
 }
-_SUBMODULES = ["design", "theory"]
+_SUBMODULES = ["design", "plots", "theory"]
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
 __all__ = [*_HOMES, *_SUBMODULES]

@@ -17,7 +17,7 @@ def summarize(results: pd.DataFrame, with_outcomes: bool) -> pd.DataFrame:
     if with_outcomes:
         worst_tenth = runs["outcome"].apply(lambda run: run.nsmallest(math.ceil(len(run) / 10)).mean())
         measures = {"mean outcome": runs["outcome"].mean(), "worst tenth": worst_tenth} | measures
-    finals = pd.DataFrame(measures | {"seconds": runs["seconds"].mean()})
+    finals = pd.DataFrame(measures)
     rows = []
     for problem, of_problem in finals.groupby("problem", sort=False):
         by_method = {name: each.droplevel([0, 1]) for name, each in of_problem.groupby("method", sort=False)}
@@ -28,7 +28,7 @@ def summarize(results: pd.DataFrame, with_outcomes: bool) -> pd.DataFrame:
                 row[name] = _mean_and_error(seeds[name])
                 if position < 2:
                     row[f"Δ {name}"] = "" if seeds is first else _interval((seeds[name] - first[name]).dropna())
-            rows.append(row | {"s/step": _figure(seeds["seconds"].mean(), 2)})
+            rows.append(row)
     return pd.DataFrame(rows)
 
 

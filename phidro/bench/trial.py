@@ -1,6 +1,7 @@
 """One run of one method on one problem with one seed."""
 
 import math
+import threading
 import time
 import traceback
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from phidro.study import Method, Optimizer
 from phidro.study.seeding import derive_seed
 
 _OUTCOME = "f(x, c)"
+_ONE_RUN_PER_PROCESS = threading.Lock()  # the threads of a Dask worker share torch's global generator
 
 
 class RunId(NamedTuple):
@@ -37,14 +39,15 @@ class Trial:
 
     def attempt(self) -> tuple[RunId, pd.DataFrame | str]:
         """Return the run's results, or the traceback of its failure."""
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)  # results then do not depend on the number of jobs, and small GPs run faster
-        try:
-            return self.id, self.run()
-        except Exception:
-            return self.id, traceback.format_exc()
-        finally:
-            torch.set_num_threads(threads)
+        with _ONE_RUN_PER_PROCESS:
+            threads = torch.get_num_threads()
+            torch.set_num_threads(1)  # results then do not depend on the number of jobs, and small GPs run faster
+            try:
+                return self.id, self.run()
+            except Exception:
+                return self.id, traceback.format_exc()
+            finally:
+                torch.set_num_threads(threads)
 
     def run(self) -> pd.DataFrame:
         """Return a row for each step after the initial design. Methods share its points, the contexts and the noise."""

@@ -7,6 +7,7 @@ import gpytorch
 import torch
 from botorch.acquisition.objective import PosteriorTransform
 from botorch.models.model import Model
+from botorch.posteriors import GPyTorchPosterior
 from botorch.posteriors.fully_bayesian import GaussianMixturePosterior
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -44,6 +45,18 @@ class GeneralRoute:
         moments = partial(checkpoint, self._moments, use_reentrant=False) if recompute else self._moments
         mean, variance = torch.cat([moments(call) for call in calls], -1)[:, : len(points)].unflatten(1, (len(x), -1))
         return mean, variance
+
+    def variance_of_average(self, x: Tensor, weights: Tensor) -> Tensor:
+        n = len(self.contexts)
+        require_memory(10 * len(x) * n**2, f"The joint posterior of {n:,} contexts", x.device)
+        points = self.columns.join(x, self.contexts.to(x.dtype))
+        posterior = self.model.posterior(points, posterior_transform=self.posterior_transform)
+        if type(posterior) is not GPyTorchPosterior:
+            raise ValueError(
+                f"The variance of an average needs a Gaussian posterior, but {type(self.model).__name__} gave a "
+                f"{type(posterior).__name__}; use RobustUpperConfidenceBound or RobustModel."
+            )
+        return (weights[:, None, :] @ posterior.distribution.covariance_matrix @ weights[:, :, None])[:, 0, 0]
 
     def _moments(self, groups: Tensor) -> Tensor:
         # GPyTorch floors variances in the outcome's own units, which would make answers depend on those units.

@@ -60,6 +60,11 @@ class LowRankRoute:
         explained = _QuadraticForms.apply(whitened @ whitened.mT, self.at_contexts)
         return self._mean(kernel), self.gp.amplitude.square() * (1 - explained)
 
+    def variance_of_average(self, x: Tensor, weights: Tensor) -> Tensor:
+        average = weights @ self.at_contexts.T
+        whitened = (average @ self.at_training * self._decision_kernel(x)) @ self.whitening
+        return self.gp.amplitude.square() * (average.square().sum(-1) - whitened.square().sum(-1))
+
     def _decision_kernel(self, x: Tensor) -> Tensor:
         scaled = (x.double() - self.origin) / self.lengths
         return rbf((scaled[:, None, :] - self.inputs).square().sum(-1))

@@ -29,6 +29,9 @@ class Route(Protocol):
     def marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the posterior means and variances. Rounding can leave a variance just below 0."""
 
+    def variance_of_average(self, x: Tensor, weights: Tensor) -> Tensor:
+        """Return q' Sigma q, ``(B,)``, for each candidate's own q, ``(B, n)``. Differentiable in both."""
+
 
 class ContextPosterior:
     """Finds the fastest exact route for a model, and keeps it for as long as the model and contexts stay the same."""

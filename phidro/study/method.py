@@ -7,16 +7,33 @@ import torch
 from botorch.acquisition import AcquisitionFunction
 from botorch.models import SingleTaskGP
 from botorch.models.model import Model
+from botorch.models.utils.gpytorch_modules import get_covar_module_with_dim_scaled_prior
+from gpytorch.constraints import GreaterThan
+from gpytorch.kernels import ScaleKernel
+from gpytorch.likelihoods import GaussianLikelihood
+from gpytorch.priors import LogNormalPrior
 from torch import Tensor
 
-from phidro.acquisition import RobustPosteriorMean, RobustUpperConfidenceBound
+from phidro.acquisition import RobustAverageConfidenceBound, RobustPosteriorMean
 from phidro.ambiguity import AmbiguitySet, PhiBall
 from phidro.models import ContextPosterior, fit_hyperparameters
 
 
 def default_gp(inputs: Tensor, outcomes: Tensor, d_x: int) -> Model:
-    """BoTorch's default GP: an RBF kernel with one lengthscale per column, and learned noise."""
-    return SingleTaskGP(inputs, outcomes, outcome_transform=None)
+    """BoTorch's default RBF GP, with a learned output scale and a prior that lets the noise be small.
+
+    Near an optimum, outcomes differ by far less than their overall spread. BoTorch's fixed scale and its noise floor,
+    1% of that spread, blur those differences.
+    """
+    kernel = ScaleKernel(
+        get_covar_module_with_dim_scaled_prior(inputs.shape[-1]),
+        outputscale_prior=LogNormalPrior(1.0, 1.0),
+        outputscale_constraint=GreaterThan(1e-2, transform=None, initial_value=1.0),
+    )
+    likelihood = GaussianLikelihood(
+        noise_prior=LogNormalPrior(-2.0, 2.0), noise_constraint=GreaterThan(1e-6, transform=None, initial_value=1e-2)
+    )
+    return SingleTaskGP(inputs, outcomes, likelihood=likelihood, covar_module=kernel, outcome_transform=None)
 
 
 def same_ball(ball: PhiBall, n_observations: int) -> AmbiguitySet:
@@ -55,7 +72,7 @@ class Method:
     model: Callable[[Tensor, Tensor, int], Model] = default_gp
     fit: Callable[[Model], object] = fit_hyperparameters
     ambiguity: Callable[[PhiBall, int], AmbiguitySet] = same_ball
-    acquisition: Callable[[Model, AmbiguitySet], AcquisitionFunction] | None = RobustUpperConfidenceBound
+    acquisition: Callable[[Model, AmbiguitySet], AcquisitionFunction] | None = RobustAverageConfidenceBound
     context: Callable[[Model, PhiBall, Tensor], Tensor] = most_uncertain
     criterion: Callable[[Model, AmbiguitySet], AcquisitionFunction] = RobustPosteriorMean
     raw_samples: int = 512

@@ -9,7 +9,7 @@ from tests.gps import make_gp, plain_marginals, rand
 BALL = phidro.PhiBall(torch.linspace(0, 1, 12, dtype=torch.float64)[:, None], "chi2", 0.6, weights=range(1, 13))
 BOUNDS = torch.tensor([[0.0, 0.0], [1.0, 1.0]], dtype=torch.float64)
 GRID = torch.cartesian_prod(*[torch.linspace(0, 1, 101, dtype=torch.float64)] * 2)
-CLASSES = [phidro.RobustUpperConfidenceBound, phidro.RobustPosteriorMean]
+CLASSES = [phidro.RobustUpperConfidenceBound, phidro.RobustPosteriorMean, phidro.RobustAverageConfidenceBound]
 
 
 @pytest.mark.parametrize("maximize", [True, False])

@@ -140,7 +140,7 @@ def test_a_dask_cluster_finishes_every_run_after_losing_a_worker(tmp_path):
     slow = {"methods": [f"{OWN}:slow"], "steps": 3, "seeds": 6}
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "local_directory": str(tmp_path)}
     with (
-        distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
+        distributed.LocalCluster(n_workers=2, threads_per_worker=2, **options) as cluster,
         cluster.get_client() as client,
     ):
         command = [sys.executable, "-c", "from phidro.cli import app; app()", *arguments(tmp_path / "far", **slow)]

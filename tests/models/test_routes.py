@@ -114,6 +114,18 @@ def test_each_route_matches_the_posterior_in_value_and_gradient(name):
     assert_matches_posterior(model, route, x, CONTEXTS, tolerance=1e-6 * 0.3)  # outcomes have a deviation above 0.3
 
 
+@pytest.mark.parametrize("name", ["scale_kernel", "near_duplicates", "short", "matern_5/2", "matern_3/2", "warp"])
+def test_the_variance_of_an_average_matches_the_joint_posterior_in_value_and_gradients(name, monkeypatch):
+    monkeypatch.setattr("phidro.models.direct.block_entries", lambda device: 2**12)
+    model, x, contexts = MODELS[name][1](), rand(3, 2, seed=1).requires_grad_(), rand(300, 1, seed=2)
+    weights = (rand(3, 300, seed=3) / 150).requires_grad_()
+    actual = ContextPosterior().route(model, contexts, x).variance_of_average(x, weights)
+    points = torch.cat([x[:, None, :].expand(-1, 300, -1), contexts.expand(3, -1, -1)], -1)
+    expected = torch.einsum("bi,bij,bj->b", weights, model.posterior(points).distribution.covariance_matrix, weights)
+    results = [(each, *torch.autograd.grad(each, (x, weights), rand(3))) for each in (actual, expected)]
+    torch.testing.assert_close(*results, atol=1e-8, rtol=0)
+
+
 @pytest.mark.parametrize("name", ["default", "matern_5/2", "matern_1/2"])
 def test_tiles_over_contexts_change_nothing(name, monkeypatch):
     for module in ("low_rank", "direct"):
