@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from phidro.design.criteria import expected_information_gain
-from phidro.design.estimate import Samples
 from phidro.design.model import Likelihood, Model
 from phidro.design.optimize import Criterion, DesignSpace, Search, best_design
 from phidro.design.posterior import History, Observation, Posterior
 from phidro.design.prior import Particles, Prior
+from phidro.design.replicates import Samples
 from phidro.design.sampling import next_seed, seeded
 
 _QUICK = Search(raw_samples=32, restarts=4, steps=12, samples=Samples(32, 128, replicates=2), final_replicates=4)

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from phidro.design.estimate import Bracket, Estimate, Samples, estimate
+from phidro.design.estimate import Estimate, estimate
 from phidro.design.model import Likelihood, Model
 from phidro.design.nested import Trials, average_posteriors
 from phidro.design.nuisance import factorize, nuisance_posteriors
 from phidro.design.prior import Prior
+from phidro.design.replicates import Bracket, Samples
 from phidro.design.weighing import Posteriors
 
 
@@ -84,7 +85,7 @@ def expected_posterior_variance(
 def _information(weights: Tensor, own: Posteriors, other: Posteriors) -> tuple[Tensor, Tensor]:
     """Return the contrastive bound (c,), and the nested bound's excess over it."""
     excess = (own.log_evidence - other.log_evidence).where(weights > 0, 0)
-    return (weights * own.information).sum(-1), (weights * excess).sum(-1).detach()
+    return (weights * own.information).sum(-1), (weights * excess).sum(-1)
 
 
 def _indices(target: Sequence[int] | None, size: int) -> list[int]:

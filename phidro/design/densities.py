@@ -71,7 +71,7 @@ def log_density_table(distribution: Distribution) -> Callable[[Tensor], Tensor] 
         y = outcomes.reshape(*outcomes.shape[:2], -1).double()
         return torch.cat([*statistics(y), torch.ones_like(y[..., :1])], -1) @ natural.mT
 
-    return table if constant.abs().max() < _LARGEST_TERM else None
+    return table if constant.abs().max() < _LARGEST_TERM and natural.isfinite().all() else None
 
 
 def _unvalidated(distribution: Distribution) -> Distribution:

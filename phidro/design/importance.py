@@ -59,7 +59,7 @@ class _Targets:
     floor: Tensor
 
     def place(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        """As `Prior.constrain`, but rule out what is e^30 times rarer than any draw: a likelihood may overflow there."""
+        """As `Prior.constrain`, but rule out what is e^30 times rarer than any draw: a likelihood may overflow."""
         theta, log_prior = self.model.prior.constrain(z)
         plausible = log_prior > self.floor
         return theta.where(plausible.unsqueeze(-1), self.model.prior.example), log_prior.where(plausible, -torch.inf)

@@ -10,6 +10,7 @@ from torch.distributions import Distribution
 from phidro.design.densities import log_density, log_density_table
 from phidro.design.prior import Prior
 from phidro.design.sampling import from_uniform
+from phidro.design.supports import declared_support
 
 Likelihood = Callable[[Tensor, Tensor], Distribution]
 """Maps theta (..., p) and design (..., d) to the distribution of the outcome, with the broadcast batch shape."""
@@ -118,6 +119,6 @@ def _checked_log_density(distribution: Distribution, y: Tensor) -> Tensor:
             f"The likelihood's log-density is {'NaN' if values.isnan().any() else '+inf'} for some parameters that the "
             "prior allows; look for a zero scale, 0 / 0 or the logarithm of a negative number."
         )
-    if y.requires_grad and torch.is_grad_enabled() and values.isinf().any():
-        raise NoGradientError("The edge of the outcome's support moves with theta, so autograd would be wrong.")
+    if values.requires_grad and not declared_support(distribution).is_discrete and values.isinf().any():
+        raise NoGradientError("The outcome's density falls to zero at an edge that moves, which autograd cannot see.")
     return values

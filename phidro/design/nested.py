@@ -6,6 +6,7 @@ knows too much about the outcome and the second too little, so they err in oppos
 Axes: c trials (one per design and replicate), n outcomes, m inner parameters, p entries of theta.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -27,15 +28,15 @@ class Trials(NamedTuple):
     other: Tensor  # (c, m, p)
     pilot: Tensor | None  # (c, m, p), a third sample that guides proposals; None turns them off
     log_weights: Tensor  # (m,)
+    example: Tensor | None = None  # some outcomes, unless they are known to be continuous
 
 
 def listed_outcomes(model: Model, trials: Trials) -> Tensor | None:
     """Return every possible outcome (c, n, ...), unless summing over them would cost far more than sampling."""
-    distribution = model.outcomes(trials.own, trials.design[:, None])
-    if distribution.has_rsample:
+    if trials.example is None:
         return None
-    example = model.outcomes(trials.own[:1, :1], trials.design[:1, None]).sample()
-    y = finite_support(distribution, example, limit=min(16 * trials.truth.shape[1], 4096))
+    distribution = model.outcomes(trials.own, trials.design[:, None])
+    y = finite_support(distribution, trials.example, limit=min(16 * trials.truth.shape[1], 4096))
     return None if y is None else y.expand(len(trials.design), *y.shape)
 
 
@@ -45,18 +46,20 @@ def average_posteriors(model: Model, trials: Trials) -> tuple[Tensor, Posteriors
         y, _ = model.simulate(trials.truth, trials.design[:, None], trials.noise)
         own, other = infer(model, trials, y)
         return sample_weights(y, own.log_evidence), own, other
+    own, other = infer_listed(model, trials, y)
+    return own.log_evidence.softmax(-1), own, other
+
+
+def infer_listed(model: Model, trials: Trials, y: Tensor) -> tuple[Posteriors, Posteriors]:
+    """As `infer`, for a complete list of outcomes."""
     own, other = infer(model, trials._replace(pilot=None), y)
-    return listed_weights(own.log_evidence), own, other
-
-
-def listed_weights(log_evidence: Tensor) -> Tensor:
-    """Return the probabilities (c, n) of listed outcomes, once they are seen to add up."""
-    error = log_evidence.logsumexp(-1).abs().max()
+    error = own.log_evidence.logsumexp(-1).abs().max()
     if not error < 0.02:  # float32 factorials of large counts are this rough
-        raise ValueError(
-            f"The likelihood's probabilities do not sum to 1 over its support: ln(sum) is {error:.3g} off."
-        )
-    return log_evidence.softmax(-1)
+        raise ValueError(f"The likelihood's probabilities do not sum to 1: the log of their sum is {error:.3g} off.")
+    # An outcome that the other sample cannot explain would make the nested bound infinite. A floor prevents that, and
+    # costs the bound no more than the probability that it adds.
+    floor = own.log_evidence.detach().clamp(max=math.log(1e-6 / y.shape[1]))
+    return own, other._replace(log_evidence=other.log_evidence.clamp(min=floor))
 
 
 def sample_weights(y: Tensor, log_density: Tensor) -> Tensor:

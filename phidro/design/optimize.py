@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from phidro.design.criteria import expected_information_gain
-from phidro.design.estimate import Estimate, Samples
+from phidro.design.estimate import Estimate
 from phidro.design.model import Likelihood, Model, NoGradientError
 from phidro.design.prior import Prior
+from phidro.design.replicates import Samples
 from phidro.design.sampling import next_seed, seeded, sobol
 
 _FIRST_STEP, _LAST_STEP = 0.05, 0.0005  # as fractions of the box
@@ -88,7 +89,7 @@ def optimize_design(
     *,
     candidates: Tensor | None = None,
     criterion: Criterion = expected_information_gain,
-    search: Search = Search(),  # noqa: B008
+    search: Search = Search(),
     seed: int = 0,
 ) -> OptimalDesign:
     """Find the best design within bounds (2, d), or among candidates (n, d).

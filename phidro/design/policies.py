@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from phidro.design.estimate import Bracket, Estimate, combine, warn_if_unresolved
+from phidro.design.estimate import Estimate, combine, warn_if_unresolved
 from phidro.design.model import BLOCK, Likelihood, Model
 from phidro.design.posterior import History, Observation
 from phidro.design.prior import Prior
+from phidro.design.replicates import Bracket
 from phidro.design.sampling import seeded, sobol
 
 Policy = Callable[[History], Tensor]
@@ -19,6 +21,11 @@ Policy = Callable[[History], Tensor]
 _REPLICATES = 16
 _CONTRASTS = (2**12, 2**15, 2**18, 2**20)
 _TOLERANCE = 0.004
+
+
+class _Rollout(NamedTuple):
+    history: History
+    fits: Tensor  # (steps,), the log-likelihood of each outcome under the true parameter
 
 
 def fixed_policy(designs: Tensor) -> Policy:
@@ -44,7 +51,7 @@ def evaluate_policy(
     policy: Policy,
     steps: int,
     *,
-    rollouts: int = 512,
+    rollouts: int = 1024,
     contrasts: int | None = None,
     seed: int = 0,
 ) -> Estimate:
@@ -58,23 +65,25 @@ def evaluate_policy(
         likelihood: the distribution of one experiment's outcome. Outcomes must be independent given theta.
         policy: any function from the history to the next design.
         steps: experiments in one rollout.
-        rollouts: simulated runs of the policy, rounded up to a multiple of 16.
+        rollouts: simulated runs of the policy; more than 16 are rounded up to a multiple of 16.
         contrasts: prior draws weighed against each rollout. By default they grow until the bounds agree.
         seed: the same seed gives the same estimate.
     """
-    if min(steps, rollouts, 1 if contrasts is None else contrasts) < 1:
-        raise ValueError(f"steps, rollouts and contrasts must be positive; got {steps}, {rollouts} and {contrasts}.")
+    if steps < 1 or rollouts < 2 or (contrasts is not None and contrasts < 1):
+        raise ValueError(f"Give at least 1 step, 2 rollouts and 1 contrast; got {steps}, {rollouts} and {contrasts}.")
     model = Model(Prior(prior), likelihood)
     with seeded(seed):
-        truths = model.prior.draw(sobol(_REPLICATES, math.ceil(rollouts / _REPLICATES), model.prior.size))
+        copies = min(rollouts, _REPLICATES)
+        truths = model.prior.draw(sobol(copies, math.ceil(rollouts / copies), model.prior.size))
         runs = [[_roll_out(model, policy, truth, steps) for truth in replicate] for replicate in truths]
+        dtype = model.dtype(runs[0][0].history[0].design)
         for size in _CONTRASTS if contrasts is None else (contrasts,):
             bounds = []
             for replicate in runs:
                 rivals = model.prior.sample(size)
-                bounds.append(torch.stack([_contrast(model, *run, rivals) for run in replicate]).mean(0))
+                bounds.append(torch.stack([_contrast(model, run, rivals) for run in replicate]).mean(0))
             lower, gap = torch.stack(bounds).unbind(-1)
-            result = combine(Bracket(lower, torch.zeros_like(gap), gap), _TOLERANCE, model.dtype(runs[0][0][0][0][0]))
+            result = combine(Bracket(lower, torch.zeros_like(gap), gap), _TOLERANCE, dtype)
             if result.upper - result.lower <= result.noise.clamp(min=4 * _TOLERANCE):
                 break
     if contrasts is None:
@@ -82,8 +91,7 @@ def evaluate_policy(
     return result
 
 
-def _roll_out(model: Model, policy: Policy, truth: Tensor, steps: int) -> tuple[History, list[Tensor]]:
-    """Return a simulated history, and each outcome's log-likelihood under the truth."""
+def _roll_out(model: Model, policy: Policy, truth: Tensor, steps: int) -> _Rollout:
     history: History = ()
     fits = []
     for _ in range(steps):
@@ -92,22 +100,21 @@ def _roll_out(model: Model, policy: Policy, truth: Tensor, steps: int) -> tuple[
             raise ValueError(f"The policy returned shape {tuple(design.shape)}; it must return one design (d,).")
         outcome, fit = model.simulate(truth[None], design[None])
         history += (Observation(design.clone(), outcome[0]),)
-        fits.append(fit[0])
-    return history, fits
+        fits.append(fit)
+    return _Rollout(history, torch.cat(fits))
 
 
-def _contrast(model: Model, history: History, fits: list[Tensor], rivals: Tensor) -> Tensor:
+def _contrast(model: Model, rollout: _Rollout, rivals: Tensor) -> Tensor:
     """Return one rollout's contrastive bound, and the nested bound's excess over it, against rivals (n, p).
 
     A rival is no longer followed once its likelihood is e^-10 / n of the truth's and of the best rival's. That ratio
     to the truth is a supermartingale, so together such rivals would have changed the bound by about e^-10.
     """
     n = len(rivals)
-    ratio = fits[0].new_zeros(n)
-    for (design, outcome), fit in zip(history, fits, strict=True):
-        ratio += (
-            torch.cat([model.log_likelihood(outcome, part, design[None]) for part in rivals.split(BLOCK // 8)]) - fit
-        )
+    ratio = rollout.fits.new_zeros(n)
+    for (design, outcome), fit in zip(rollout.history, rollout.fits, strict=True):
+        blocks = [model.log_likelihood(outcome, block, design[None]) for block in rivals.split(BLOCK // 4)]
+        ratio += torch.cat(blocks) - fit
         followed = ratio >= ratio.max().clamp(max=0) - 10 - math.log(n)
         if followed.sum() < 0.75 * len(ratio):
             ratio, rivals = ratio[followed], rivals[followed]

@@ -86,19 +86,23 @@ class Posterior:
             z, guides = prior.unconstrain(theta), prior.unconstrain(guides)
             log_prior = prior.constrain(z)[1]
         current = log_prior + self._log_likelihood(theta, history, power)
-        for _ in range(8 + 3 * p):
+        wanted, moves, reach = 3 + p, 0.0, 1.0  # accepted moves per particle, and the scale of the short steps
+        for _ in range(16 * wanted):
             if prior.continuous:
                 first, second = guides[torch.randint(len(guides), (2, n), device=z.device)]
-                scale = (10 ** (0.3 - 2 * torch.rand(n, 1, device=z.device) ** 2)).clamp(max=1)
-                proposed_z = z + scale * (first - second)
+                jump, length = torch.rand(2, n, 1, device=z.device)
+                proposed_z = z + (reach * 0.1**length).where(jump > 0.2, 1) * (first - second)
                 proposed, log_prior = prior.constrain(proposed_z)
             else:
                 redraw = torch.rand(n, p, device=z.device) < (1 / p if prior.independent else 1)
                 proposed = proposed_z = prior.sample(n).where(redraw, theta)
             value = log_prior + self._log_likelihood(proposed, history, power)
-            accept = torch.rand(n, device=z.device).log() < value - current
+            accept = (torch.rand(n, device=z.device).log() < value - current) & (proposed != theta).any(-1)
             theta, z = proposed.where(accept[:, None], theta), proposed_z.where(accept[:, None], z)
-            current = value.where(accept, current)
+            current, rate = value.where(accept, current), accept.double().mean().item()
+            moves, reach = moves + rate, reach / 3 if rate < 0.15 else reach
+            if moves >= wanted:
+                break
         return theta
 
     def _log_likelihood(self, theta: Tensor, history: History, power: float) -> Tensor:

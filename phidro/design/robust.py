@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from phidro.design.estimate import Bracket, Estimate, Samples, estimate
+from phidro.design.estimate import Estimate, estimate
 from phidro.design.model import Likelihood, Model
-from phidro.design.nested import Trials, infer, listed_outcomes, listed_weights, sample_weights
+from phidro.design.nested import Trials, infer, infer_listed, listed_outcomes, sample_weights
 from phidro.design.prior import Prior
+from phidro.design.replicates import Bracket, Samples
 from phidro.design.sampling import sobol
 from phidro.divergences import Divergence, WorstCase, worst_case
 
@@ -43,7 +44,7 @@ def worst_case_expected_gain(
         solve = partial(adversary, weights=trials.log_weights.exp()) if listed_prior else adversary
         if (y := listed_outcomes(model, trials)) is not None:
             gains, excess = _summed_gains(model, trials, y)
-            result, optimism = solve(gains), 0.0
+            result, optimism = solve(gains), gains.new_zeros(())
         else:
             halves, excess = _sampled_gains(model, trials, trials.own if listed_prior else _few(trials.own))
             gains = halves.mean(0)
@@ -52,44 +53,53 @@ def worst_case_expected_gain(
             optimism = (solve(halves.detach()).weights * halves.flip(0)).sum(-1).mean(0) - result.value
         above = optimism + (result.weights * excess).where(result.weights > 0, 0).sum(-1)
         below = torch.zeros_like(above) if listed_prior else _finite_sample_bias(adversary, gains, result)
-        return Bracket(result.value, below.detach(), above.detach())
+        return Bracket(result.value, below, above)
 
     return estimate(gain, Model(Prior(prior), likelihood), design, tolerance=tolerance, samples=samples, seed=seed)
 
 
 def _summed_gains(model: Model, trials: Trials, y: Tensor) -> tuple[Tensor, Tensor]:
     """Return D (c, m) at the own sample, summed over every outcome, and how much the other sample would add to it."""
-    own, other = infer(model, trials._replace(pilot=None), y)
-    listed_weights(own.log_evidence)
+    own, other = infer_listed(model, trials, y)
     evidence = torch.stack([own.log_evidence, other.log_evidence.detach()], 1).clamp(min=_LOG_TINY)
-    gains, done = evidence.new_zeros(()), 0
+    gains = evidence.new_zeros(())
     for table in model.log_likelihood_table(y, trials.own, trials.design):
-        mass, rows = table.exp(), slice(done, done := done + table.shape[1])
-        gains = gains + (mass * table.clamp(min=_LOG_TINY)).sum(1, keepdim=True) - evidence[..., rows] @ mass
+        block, evidence = evidence.tensor_split([table.shape[1]], dim=-1)
+        mass = table.exp()
+        gains = gains + (mass * table.clamp(min=_LOG_TINY)).sum(1, keepdim=True) - block @ mass
     return gains[:, 0], gains[:, 1] - gains[:, 0]
 
 
 def _sampled_gains(model: Model, trials: Trials, theta: Tensor) -> tuple[Tensor, Tensor]:
-    """Return two independent estimates (2, c, n) of D at theta (c, n, p), and how much the other sample would add."""
-    (c, n, _), repeats = (
-        theta.shape,
-        max(2, _few(trials.own).shape[1] // 4, 2 * trials.truth.shape[1] // theta.shape[1]),
-    )
-    truth, noise = theta.repeat(1, 2, 1).repeat_interleave(repeats, 1), None
+    """Return two independent estimates (2, c, n) of D at theta (c, n, p), and how much the other sample would add.
+
+    Only errors that differ between thetas mislead the adversary, so each estimate gives all thetas the same noise, in
+    mirrored pairs. That shifts them all by one error. The mean of D is the information gain, so a third set of
+    outcomes, with unshared noise, can take that error out.
+    """
+    c, n, _ = theta.shape
+    pairs = max(1, min(n // 8, 16), trials.truth.shape[1] // n)
+    shape = c, 3, n, 2 * pairs
+    truth, noise = theta.repeat(1, 3, 1).repeat_interleave(2 * pairs, 1), None
     if trials.noise is not None:
-        noise = sobol(c * 2 * n, repeats, trials.noise.shape[-1])
+        size = trials.noise.shape[-1]
+        shared = sobol(c * 2, pairs, size).view(c, 2, 1, pairs, size).expand(-1, -1, n, -1, -1)
+        unshared = sobol(c * n, 2 * pairs, size).view(c, 1, n, 2 * pairs, size)
+        noise = torch.cat([torch.cat([shared, 1 - shared], 3), unshared], 1)
     y, log_likelihood = model.simulate(truth, trials.design[:, None], noise)
     own, other = infer(model, trials._replace(truth=truth), y)
-    shape = c, 2, n, repeats
     evidence = own.log_evidence.clamp(min=log_likelihood.detach() + _LOG_TINY)  # a listed theta may have weight 0
-    gains = (sample_weights(y, log_likelihood.view(shape)) * (log_likelihood - evidence).view(shape)).sum(-1)
+    weights = sample_weights(y, log_likelihood.view(shape))
+    gains = (weights * (log_likelihood - evidence).view(shape)).sum(-1)[:, :2]
+    information = (weights * own.information.view(shape)).sum(-1)[:, 2:]
+    halves = gains + (information - gains) @ trials.log_weights[:n].softmax(0).unsqueeze(-1)
     excess = (own.log_evidence - other.log_evidence).nan_to_num(0.0, torch.inf).view(shape)
-    return gains.transpose(0, 1), excess.mean((1, 3))
+    return halves.transpose(0, 1), excess.mean((1, 3))
 
 
 def _few(theta: Tensor) -> Tensor:
-    """Keep about 3 sqrt(m) of the draws (c, m, p), since each needs outcomes of its own."""
-    return theta[:, : 2 ** (theta.shape[1].bit_length() // 2 + 1)]
+    """Keep about sqrt(2 m) of the draws (c, m, p), since each needs outcomes of its own."""
+    return theta[:, : 2 ** (theta.shape[1].bit_length() // 2)]
 
 
 def _finite_sample_bias(adversary: Callable[[Tensor], WorstCase], gains: Tensor, result: WorstCase) -> Tensor:

@@ -1,10 +1,12 @@
 """Design problems with known answers, as (prior, likelihood); shared by the tests and the benchmarks."""
 
 import json
+import math
 from pathlib import Path
 from typing import ClassVar
 
 import torch
+from scipy.optimize import brentq
 from torch.distributions import (
     Bernoulli,
     Binomial,
@@ -47,6 +49,17 @@ class PositiveNormal(Distribution):
 
     def log_prob(self, value):
         return self.normal.log_prob(value) - (1 - self.cut).log()
+
+
+def linear(theta, design):
+    """With a standard normal prior, each entry gains ln(1 + design^2) / 2."""
+    return Independent(Normal(theta * design, 1.0), 1)
+
+
+def linear_worst_case(design, radius):
+    """For one entry of `linear`: D is affine in theta^2, so the worst prior in a KL ball is a narrower normal."""
+    variance = brentq(lambda v: (v - 1 - math.log(v)) / 2 - radius, 1e-9, 1)
+    return (math.log1p(design**2) + (variance - 1) * design**2 / (1 + design**2)) / 2
 
 
 def ab_test(theta, design):

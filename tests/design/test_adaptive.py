@@ -1,0 +1,132 @@
+import math
+
+import pytest
+import torch
+from scipy import stats
+from torch.distributions import Bernoulli, Beta, Binomial, Categorical, Independent, Normal, Uniform
+
+from phidro.design import AdaptiveDesign, GreedyPolicy, evaluate_policy, fixed_policy, random_policy
+from phidro.design.sampling import seeded
+from tests.design.problems import PROBLEMS, linear, standard_normal, tensor
+
+DEATH, LOCATION = PROBLEMS["death_process_dad"], PROBLEMS["location_finding_1"]
+
+
+def projection(theta, design):
+    return Normal((theta * design).sum(-1), 0.01)
+
+
+def test_the_posterior_follows_a_long_sharp_experiment_without_collapsing():
+    with seeded(0):
+        designs = torch.randn(40, 3, dtype=torch.float64)
+        outcomes = projection(tensor([3, -1, 0.5]), designs).sample()
+    experiment = AdaptiveDesign(standard_normal(3), projection, candidates=designs, particles=2048)
+    for design, outcome in zip(designs, outcomes, strict=True):
+        experiment.tell(design, outcome)
+    covariance = (torch.eye(3) + 1e4 * designs.mT @ designs).inverse()
+    mean, posterior = 1e4 * covariance @ designs.mT @ outcomes, experiment.posterior
+    assert ((posterior.mean - mean).abs() < 0.2 * covariance.diag().sqrt()).all()
+    torch.testing.assert_close(posterior.variance, covariance.diag(), rtol=0.2, atol=0)
+    assert len(posterior.atoms.unique(dim=0)) > 0.9 * 2048
+
+
+def test_a_bounded_float32_prior_gives_the_conjugate_posterior():
+    experiment = AdaptiveDesign(Beta(2.0, 3.0), lambda t, n: Binomial(n[..., 0], t[..., 0]), candidates=[[1000]])
+    experiment.tell([1000], 990)
+    truth = stats.beta(992, 13)
+    assert experiment.posterior.mean.dtype == torch.float32
+    assert experiment.posterior.mean.item() == pytest.approx(truth.mean(), abs=0.1 * truth.std())
+    assert experiment.posterior.variance.item() == pytest.approx(truth.var(), rel=0.15)
+
+
+def test_both_modes_keep_their_share():
+    experiment = AdaptiveDesign(Normal(tensor([0.5]), 1.0), lambda t, d: Normal(t[..., 0].abs(), 1e-3), [[0], [1]])
+    for _ in range(5):
+        experiment.tell([0], 1.0)
+    assert (1 + experiment.posterior.mean.item()) / 2 == pytest.approx(1 / (1 + math.exp(-1)), abs=0.04)
+
+
+def test_an_outcome_that_rules_out_nearly_every_particle_leaves_a_full_posterior():
+    experiment = AdaptiveDesign(
+        standard_normal(1), lambda t, d: Uniform(t[..., 0] - 1e-3, t[..., 0] + 1e-3), [[0], [1]]
+    )
+    experiment.tell([0], 2.0)
+    assert experiment.posterior.mean.item() == pytest.approx(2, abs=1e-4)
+    assert experiment.posterior.variance.item() == pytest.approx(1e-6 / 3, rel=0.15)
+    assert len(experiment.posterior.atoms.unique()) > 0.9 * 4096
+
+
+def test_a_prior_on_too_many_values_to_list_is_rejuvenated():
+    bits = Independent(Bernoulli(tensor([0.5] * 20)), 1)
+    experiment = AdaptiveDesign(bits, linear, candidates=[[2]], particles=1024)
+    experiment.tell([2], [2.0] * 20)
+    assert experiment.posterior.mean.mean() == pytest.approx(1 / (1 + math.exp(-2)), abs=0.02)
+
+
+def test_greedy_questions_about_a_finite_prior_are_a_binary_search():
+    def below(theta, threshold):
+        return Bernoulli((theta[..., 0] < threshold[..., 0]).double())
+
+    experiment = AdaptiveDesign(Categorical(torch.ones(16)), below, candidates=torch.arange(17).unsqueeze(-1))
+    for _ in range(4):
+        question = experiment.ask()
+        experiment.tell(question, question > 11)
+    assert [design.item() for design, _ in experiment.history] == [8, 12, 10, 11]
+    assert experiment.posterior.mean.item() == pytest.approx(11)
+
+
+@pytest.mark.parametrize(
+    ("model", "design", "outcome", "message"),
+    [
+        (DEATH, [1], [51], "51.0.* is impossible"),
+        (DEATH, [1], [2.5], "is impossible"),
+        (DEATH, [0], [3], "is impossible"),
+        (DEATH, [1], [3, 4], "outcome has shape"),
+        (DEATH, [1, 2], [3], "design has shape"),
+        (DEATH, [1], [torch.nan], "not finite"),
+        ((standard_normal(1), linear), [1], [1e6], "all but impossible"),
+    ],
+)
+def test_a_bad_observation_is_named_and_not_recorded(model, design, outcome, message):
+    experiment = AdaptiveDesign(*model, [[0], [5]], particles=64)
+    with pytest.raises(ValueError, match=message):
+        experiment.tell(design, outcome)
+    assert experiment.history == ()
+
+
+def test_a_greedy_design_depends_on_the_history_alone():
+    fresh, used = (GreedyPolicy(*DEATH, [[0.1], [10]]) for _ in range(2))
+    history = [([1.0], [5]), ([4.0], [20])]
+    used([([1.0], [5]), ([2.0], [30]), ([2.0], [31])])
+    assert torch.equal(fresh(history), used(history))
+    assert fresh([([1.0], [48])]) < 1 < 5 < fresh([([1.0], [5])])  # fast deaths call for an early look
+
+
+def test_a_fixed_policy_gathers_the_static_gain():
+    total = evaluate_policy(*DEATH, fixed_policy(tensor([[0.5], [2.0]])), 2)
+    assert total.value == pytest.approx(1.5945, abs=0.03)
+    assert total.converged
+
+
+def test_two_greedy_steps_on_the_death_process_beat_any_fixed_pair():
+    """benchmarks/design_policies.py runs all four steps."""
+    times = torch.logspace(math.log10(0.3), math.log10(30), 41, dtype=torch.float64).unsqueeze(-1)
+    total = evaluate_policy(*DEATH, GreedyPolicy(*DEATH, candidates=times), 2, rollouts=1024, contrasts=2048)
+    assert total.value == pytest.approx(1.7581, abs=0.02)
+
+
+def test_too_few_contrasts_bracket_the_truth_and_say_so():
+    total = evaluate_policy(standard_normal(2), linear, fixed_policy(tensor([[9]] * 3)), 3, rollouts=128, contrasts=31)
+    assert total.lower <= math.log(32) < math.log(244) < total.upper
+    assert not total.converged
+
+
+def test_greedy_sensors_beat_random_ones_which_match_their_table():
+    """benchmarks/design_policies.py runs thirty steps."""
+    state = torch.get_rng_state()
+    random = evaluate_policy(*LOCATION, random_policy(standard_normal(2)), 10, rollouts=160, contrasts=10_000)
+    greedy = evaluate_policy(*LOCATION, GreedyPolicy(*LOCATION, [[-4, -4], [4, 4]]), 10, rollouts=4, contrasts=50_000)
+    assert random.value == pytest.approx(4.795, abs=3 * random.stderr.item())
+    assert random.stderr < 0.2
+    assert greedy.lower > random.upper + 1
+    assert torch.equal(state, torch.get_rng_state())
