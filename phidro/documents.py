@@ -24,12 +24,14 @@ class Document(BaseModel):
         return data
 
     @classmethod
-    def load(cls, path: Path) -> Self:
+    def load(cls, path: Path | str) -> Self:
         """Read a UTF-8 YAML file, or raise a one-line ``ValueError`` that names the file and the cause."""
+        path = Path(path)
         try:
             if path.stat().st_size > _MAX_BYTES:
                 raise ValueError(f"{path} is larger than {_MAX_BYTES:,} bytes, the limit for a settings file.")
-            data = yaml.load(path.read_text(encoding="utf-8-sig"), _TextLoader)
+            text = path.read_text(encoding="utf-8-sig").replace("\xa0", " ")  # as pasted from a web page
+            data = yaml.load(text, _TextLoader)
             if not isinstance(data, dict):
                 raise ValueError(f"{path} must hold 'key: value' lines.")
             return cls.model_validate(data)
@@ -42,13 +44,14 @@ class Document(BaseModel):
             raise ValueError(f"{path} is not YAML text.") from None
         except ValidationError as error:
             first = error.errors()[0]
-            place = ".".join(map(str, first["loc"]))
+            place = ".".join(repr(str(part))[1:-1] for part in first["loc"] if part != "[key]")
             raise ValueError(f"{path}: {place}{place and ': '}{first['msg'].removeprefix('Value error, ')}") from None
 
 
 def nearest(word: str, choices: list[str]) -> str:
     """Return the choice that is spelt most like the word."""
-    return difflib.get_close_matches(str(word).lower(), choices, n=1, cutoff=0)[0]
+    lowered = {choice.lower(): choice for choice in choices}
+    return lowered[difflib.get_close_matches(str(word).lower(), lowered, n=1, cutoff=0)[0]]
 
 
 class _TextLoader(yaml.BaseLoader):

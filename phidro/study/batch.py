@@ -1,34 +1,62 @@
-"""Picking experiments that differ from each other."""
+"""Picking experiments that differ from each other, and from those that are pending or have failed."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-_SAME_POINT = 1e-3  # decisions nearer than this share of every range count as one
+from phidro.ambiguity import PhiBall
+
+SAME_POINT = 1e-3  # decisions nearer than this share of every range count as one
 
 
 class Batch:
     """Experiments picked so far: encoded decisions, and the position of each one's context if that is chosen."""
 
-    def __init__(self) -> None:
+    def __init__(self, choose_context: bool) -> None:
+        self.choose_context = choose_context
         self.picks: list[tuple[Tensor, int | None]] = []
+        self._taken = torch.empty(0, dtype=torch.float64)
+        self._taken_contexts: list[int | None] = []
 
-    def add_first_new(self, candidates: Tensor, context_scores: Callable[[Tensor], Tensor] | None) -> None:
-        """Add the first candidate that makes a new experiment, in its best context not yet used with it.
+    def reserve(self, x: Tensor, context: int | None) -> None:
+        """Rule out an experiment. ``context`` is ``None`` if it is unknown or is not one of those to choose from."""
+        self._taken = torch.cat([self._taken, x[None].cpu()])
+        self._taken_contexts.append(context)
 
-        ``context_scores(x)`` is -inf for a context that must not be chosen; ``None`` leaves the context to chance.
+    def add_first_new(self, candidates: Tensor, context_scores: Callable[[Tensor], Tensor] | None) -> int:
+        """Add the first candidate that makes a new experiment, and return its position.
+
+        If contexts are chosen, it gets the best one not yet used with it. ``context_scores(x)`` is -inf for a context
+        that must not be chosen.
         """
-        for x in candidates:
-            used = [context for taken, context in self.picks if (taken - x).abs().max() < _SAME_POINT]
-            if context_scores is None:
-                if not used:
-                    self.picks.append((x, None))
-                    return
+        for position in range(len(candidates)):  # iterating over a tensor would first split it whole
+            x = candidates[position]
+            near = (self._taken.view(-1, len(x)) - x.cpu()).abs().amax(-1) < SAME_POINT
+            used = [self._taken_contexts[index] for index in near.nonzero().flatten().tolist()]
+            context = None
+            if self.choose_context and context_scores:
+                scores = context_scores(x).clone()
+                scores[[each for each in used if each is not None]] = -torch.inf
+                if not scores.max() > -torch.inf:
+                    continue
+                context = int(scores.argmax())
+            elif used:
                 continue
-            scores = context_scores(x).clone()
-            scores[used] = -torch.inf
-            if scores.max() > -torch.inf:
-                self.picks.append((x, int(scores.argmax())))
-                return
+            self.picks.append((x, context))
+            self.reserve(x, context)
+            return position
+        if not self.picks:
+            raise ValueError("No new experiment was found: every one is pending or has failed.")
         raise ValueError(f"Only {len(self.picks)} distinct experiments were found; ask for fewer.")
+
+
+def context_scorer(
+    part: Callable[[Any, PhiBall, Tensor], Tensor], model: Any, ball: PhiBall
+) -> Callable[[Tensor], Tensor]:
+    """Return a method's scores of the contexts as a function of x, without those that cannot affect the worst case."""
+    reached = (ball.weights > 0) | (ball.divergence.reaches_zero_weights and ball.radius > 0)
+    scores = torch.no_grad()(partial(part, model, ball))
+    return lambda x: scores(x).where(reached, -torch.inf)

@@ -1,20 +1,24 @@
 """The ask/tell loop."""
 
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from numbers import Integral
 from typing import Any
 
+import pandas as pd
 import torch
-from botorch.acquisition import AcquisitionFunction
 from torch import Tensor
 
 from phidro.ambiguity import PhiBall, RadiusRule, as_radius_rule
 from phidro.divergences import Divergence, as_divergence
-from phidro.study.batch import Batch
-from phidro.study.method import Method, by_chance
-from phidro.study.parameters import Parameter, as_number
-from phidro.study.recommendation import Recommendation, assess
+from phidro.study.belief import Belief
+from phidro.study.constraints import ConstrainedSpace, LinearConstraint
+from phidro.study.history import History, Rows
+from phidro.study.method import Method
+from phidro.study.parameters import Parameter
+from phidro.study.planning import Unfinished, blind_batch, guided_batch
+from phidro.study.recommendation import Recommendation, Sweep, assess
 from phidro.study.reference import (
     GivenReference,
     ObservedReference,
@@ -22,10 +26,11 @@ from phidro.study.reference import (
     given_contexts,
     observed_contexts,
 )
-from phidro.study.search import ranked_candidates
 from phidro.study.seeding import derive_seed, seeded
 from phidro.study.space import Row, Space
-from phidro.study.surrogate import Fitter, Surrogate
+from phidro.study.surrogate import Fitter
+
+MAX_BATCH = 500
 
 
 class Optimizer:
@@ -45,7 +50,9 @@ class Optimizer:
             ``KernelDensity``.
         choose_context: Whether ``ask`` picks the context too, as in a simulator or a lab. Needs a given reference.
         maximize: Whether large outcomes are good.
-        n_initial: How many experiments are space-filling. By default two per parameter and context, and two more.
+        constraints: Linear constraints that every suggested or recommended decision satisfies.
+        n_initial: How many results it takes before the model guides. Until then suggestions are space-filling.
+            By default two per parameter and context, and two more.
         n_contexts: How many samples stand for a continuous reference.
         refit_every: How many new rows it takes before the GP's hyperparameters are fitted again.
         method: The model, acquisition function and other parts.
@@ -64,6 +71,7 @@ class Optimizer:
         reference: GivenReference | ObservedReference = None,
         choose_context: bool = False,
         maximize: bool = True,
+        constraints: Sequence[LinearConstraint] = (),
         n_initial: int | None = None,
         n_contexts: int = 256,
         refit_every: int = 1,
@@ -83,7 +91,8 @@ class Optimizer:
                 "choose_context=True needs a reference list or distribution: contexts that the optimizer picked say "
                 "nothing about those that occur in use."
             )
-        self._decisions, self._contexts, self._outcome = Space(parameters), Space(contexts), outcome
+        self._decisions = ConstrainedSpace(parameters, constraints) if constraints else Space(parameters)
+        self._contexts, self._outcome = Space(contexts), outcome
         self._divergence, self._radius = as_divergence(divergence), as_radius_rule(radius)
         self._seed, self._choose_context, self._device = int(seed), choose_context, torch.device(device)
         self._n_initial, self._n_contexts, self._method = n_initial, n_contexts, method or Method()
@@ -93,103 +102,149 @@ class Optimizer:
             else given_contexts(reference, self._contexts, n_contexts, self._seed)
         )
         self._fitter = Fitter(self._method, self._decisions.width, maximize, refit_every, self._seed)
-        self._rows: list[Row] = []
+        self._history = History(self._decisions, self._contexts, outcome)
 
-    def tell(self, rows: Iterable[Mapping[str, Any]]) -> None:
-        """Record experiments, each a dict of every parameter, every context and the outcome. All or none are kept."""
-        checked = []
-        for position, row in enumerate([rows] if isinstance(rows, Mapping) else rows):
-            try:
-                checked.append(self._decisions.check(row) | self._contexts.check(row) | self._check_outcome(row))
-            except ValueError as error:
-                raise ValueError(f"Row {position}: {error}. Nothing was recorded.") from None
-        self._rows += checked
+    @property
+    def history(self) -> pd.DataFrame:
+        """A copy of the rows told so far. With the settings it is the whole state: tell it to a new optimizer."""
+        return self._history.table()
+
+    @property
+    def outcome(self) -> str:
+        """The name of the measured result."""
+        return self._outcome
+
+    @property
+    def maximize(self) -> bool:
+        """Whether large outcomes are good."""
+        return self._fitter.maximize
+
+    @property
+    def parameters(self) -> dict[str, Parameter]:
+        """The kind of each parameter, by name."""
+        return dict(self._decisions.parameters)
+
+    @property
+    def contexts(self) -> dict[str, Parameter]:
+        """The kind of each context, by name."""
+        return dict(self._contexts.parameters)
+
+    @property
+    def radius(self) -> float:
+        """The radius as of now, which a rule may change as rows arrive."""
+        return self._ball()[0].radius
+
+    def tell(self, rows: Rows) -> None:
+        """Add experiments, as dicts or a DataFrame, with every parameter, every context and the outcome.
+
+        An outcome of ``None``, or an empty cell of a DataFrame, marks a pending experiment, and ``"failed"`` a failed
+        one; these may lack contexts. A result takes the place of the pending row that it matches, up to 1% of each real
+        range. If any row is wrong, none is kept.
+        """
+        self._history.add(rows)
 
     def ask(self, n: int = 1) -> list[Row]:
-        """Return n distinct experiments to run next: their parameters, and their contexts if these are chosen."""
-        if not (isinstance(n, Integral) and n >= 1):
-            raise ValueError(f"n must be a whole number >= 1, got {n!r}.")
-        with seeded(derive_seed(self._seed, len(self._rows)), self._device):
-            guided = len(self._rows) >= self._n_initial and self._method.acquisition is not None
+        """Return n distinct experiments to run next: their parameters, and their contexts if these are chosen.
+
+        Asking changes nothing. Tell the experiments that you start as pending, and later suggestions allow for them.
+        """
+        if not (isinstance(n, Integral) and 1 <= n <= MAX_BATCH):
+            raise ValueError(f"n must be a whole number from 1 to {MAX_BATCH}, got {n!r}.")
+        with self._seeded(self._history.rows):
+            guided = len(self._history.finished) >= self._n_initial and self._method.acquisition is not None
             ball, contexts = self._ball() if guided or self._choose_context else (None, [])
-            batch = self._guided_batch(n, ball) if guided and ball else self._blind_batch(n, ball)
+            if guided and ball:
+                batch = guided_batch(n, self._belief(ball), self._fitter, self._unfinished(), self._choose_context)
+            else:
+                batch = blind_batch(n, self._blind_candidates(n), self._unfinished(), ball, self._choose_context)
         return [self._decisions.decode(x[None])[0] | ({} if c is None else contexts[c]) for x, c in batch.picks]
 
-    def recommend(self) -> Recommendation:
-        """Return the decision with the best worst case under the model, which need not have been tried."""
-        if not self._rows:
-            raise ValueError("There is nothing to recommend from yet; tell at least one experiment first.")
-        with seeded(derive_seed(self._seed, len(self._rows)), self._device):
-            surrogate, (ball, contexts) = self._surrogate(), self._ball()
-            criterion = self._method.criterion(surrogate.model, self._method.ambiguity(ball, len(self._rows)))
-            x = self._search(criterion, surrogate)[0]
-            return assess(surrogate, ball, x, self._decisions.decode(x[None])[0], contexts)
+    def recommend(self, radius: float | None = None) -> Recommendation:
+        """Return the decision with the best worst case under the model, which need not have been tried.
 
-    def _blind_batch(self, n: int, ball: PhiBall | None) -> Batch:
-        """Continue one Sobol sequence through the initial design; after it, draw at random."""
-        space, told = self._decisions, len(self._rows)
-        if told < self._n_initial:
-            candidates = space.sample(told + 16 * n + 256, self._seed)[told:]
-            tried = (candidates[:, None, :] == space.encode(self._rows)).all(-1).any(-1)
-            candidates = candidates[tried.int().argsort(stable=True)]
-        else:
-            candidates = space.from_unit(torch.rand(16 * n + 256, len(space.parameters), dtype=torch.float64))
-        batch = Batch()
-        for _ in range(n):
-            batch.add_first_new(candidates, partial(_context_scores, by_chance, None, ball) if ball else None)
-        return batch
+        ``radius`` stands in for the study's own; 0 gives the decision that is best on average.
+        """
+        with self._seeded(self._results()):
+            ball, contexts = self._ball(radius)
+            belief = self._belief(ball)
+            x = belief.recommended()[0]
+            return assess(belief.surrogate, ball, x, self._decisions.decode(x[None])[0], contexts)
 
-    def _guided_batch(self, n: int, ball: PhiBall) -> Batch:
-        """Choose experiments one by one, each as if the earlier ones had given their expected outcomes."""
-        method, surrogate, batch = self._method, self._surrogate(), Batch()
-        assert method.acquisition is not None
-        ambiguity = method.ambiguity(ball, len(self._rows))
-        while True:
-            context_scores = partial(_context_scores, method.context, surrogate.model, ball)
-            candidates = self._search(method.acquisition(surrogate.model, ambiguity), surrogate)
-            batch.add_first_new(candidates, context_scores if self._choose_context else None)
-            if len(batch.picks) == n:
-                return batch
-            x, context = batch.picks[-1]
-            context = int(context_scores(x).argmax()) if context is None else context
-            surrogate = self._fitter.believing(surrogate, torch.cat([x, ball.contexts[context]])[None])
+    def assess(self, decision: Mapping[str, Any]) -> Recommendation:
+        """Return the figures that ``recommend`` gives for its own choice, for any decision."""
+        row = self._decisions.check(decision)
+        with self._seeded(self._results()):
+            ball, contexts = self._ball()
+            return assess(self._belief(ball).surrogate, ball, self._encode([row])[0], row, contexts)
 
-    def _search(self, acquisition: AcquisitionFunction, surrogate: Surrogate) -> Tensor:
-        known = surrogate.inputs[:, : self._decisions.width]
-        return ranked_candidates(
-            acquisition, self._decisions, known, self._method.raw_samples, self._method.num_restarts
-        )
+    def sweep(
+        self, decisions: Sequence[Mapping[str, Any]] | None = None, radii: Sequence[float] | None = None
+    ) -> Sweep:
+        """Return the worst case of each decision at each radius.
 
-    def _surrogate(self) -> Surrogate:
-        inputs = torch.cat([self._decisions.encode(self._rows), self._contexts.encode(self._rows)], -1)
-        outcomes = inputs.new_tensor([row[self._outcome] for row in self._rows])
-        return self._fitter.surrogate(inputs.to(self._device), outcomes.to(self._device))
+        Args:
+            decisions: By default the leading ones: the recommended decision first, then those that win at other radii.
+            radii: By default from 0 to three times the study's radius, or to 1 if that is more.
+        """
+        with self._seeded(self._results()):
+            belief = self._belief(self._ball()[0])
+            if radii is None:
+                widest = 3 * belief.ball.radius if 1 < 3 * belief.ball.radius < math.inf else 1
+                radii = [widest * (step / 120) ** 2 for step in range(121)]
+            if decisions is None:
+                decisions = self._decisions.decode(belief.leaders(radii[:: max(len(radii) // 6, 1)]))
+            rows = [self._decisions.check(decision) for decision in decisions]
+            if not (rows and len(radii)):
+                raise ValueError("Give at least one decision and one radius.")
+            return Sweep(rows, list(radii), belief.worst_cases(self._encode(rows), radii).tolist())
 
-    def _ball(self) -> tuple[PhiBall, list[Row]]:
+    def _seeded(self, rows: list[Row]) -> AbstractContextManager[None]:
+        return seeded(derive_seed(self._seed, len(rows)), self._device)
+
+    def _encode(self, rows: list[Row]) -> Tensor:
+        return self._decisions.encode(rows).to(self._device)
+
+    def _results(self) -> list[Row]:
+        if not (rows := self._history.finished):
+            raise ValueError("There is nothing to recommend from yet; at least one experiment must have an outcome.")
+        return rows
+
+    def _belief(self, ball: PhiBall) -> Belief:
+        rows = self._history.finished
+        inputs = torch.cat([self._encode(rows), self._contexts.encode(rows).to(self._device)], -1)
+        surrogate = self._fitter.surrogate(inputs, inputs.new_tensor([row[self._outcome] for row in rows]))
+        return Belief(self._decisions, self._method, surrogate, ball, self._encode(self._history.failed))
+
+    def _ball(self, radius: float | None = None) -> tuple[PhiBall, list[Row]]:
         """Return the ball for the rows told so far, and its contexts in plain form."""
         reference = self._reference
         if not isinstance(reference, WeightedContexts):
-            reference = observed_contexts(reference, self._rows, self._contexts, self._n_contexts, self._seed)
-        rows, step = reference.rows, max(len(self._rows), 1)
-        radius = self._radius(self._divergence, step=step, samples=reference.samples, contexts=len(rows))
+            observed = [row for row in self._history.rows if self._contexts.covers(row)]
+            reference = observed_contexts(reference, observed, self._contexts, self._n_contexts, self._seed)
+        rows, step = reference.rows, max(len(self._history.finished), 1)
+        if radius is None:
+            radius = self._radius(self._divergence, step=step, samples=reference.samples, contexts=len(rows))
         ball = PhiBall(self._contexts.encode(rows).to(self._device), self._divergence, radius, reference.weights)
         return ball, [dict(row) for row in rows]
 
-    def _check_outcome(self, row: Mapping[str, Any]) -> Row:
-        if self._outcome not in row:
-            raise ValueError(f"{self._outcome!r} is missing")
-        try:
-            return {self._outcome: as_number(row[self._outcome])}
-        except ValueError as error:
-            raise ValueError(f"{self._outcome!r}: {error}") from None
+    def _blind_candidates(self, n: int) -> Tensor:
+        """Continue one Sobol sequence through the initial design, untried points first; after it, draw at random."""
+        space, rows = self._decisions, self._history.rows
+        if len(self._history.finished) >= self._n_initial:
+            return space.random(16 * n + 256)
+        candidates = space.sample(len(rows) + 16 * n + 256, self._seed)[len(rows) :]
+        tried = set(map(tuple, space.encode(rows).tolist()))
+        return candidates[torch.tensor([tuple(x) in tried for x in candidates.tolist()]).int().argsort(stable=True)]
 
-
-def _context_scores(part: Callable[[Any, PhiBall, Tensor], Tensor], model: Any, ball: PhiBall, x: Tensor) -> Tensor:
-    """Return a method's scores of the contexts, without those that cannot affect the worst case."""
-    with torch.no_grad():
-        scores = part(model, ball, x)
-    return (
-        scores
-        if ball.divergence.reaches_zero_weights and ball.radius > 0
-        else scores.where(ball.weights > 0, -torch.inf)
-    )
+    def _unfinished(self) -> list[Unfinished]:
+        history, names = self._history, [*self._decisions.parameters]
+        names += self._contexts.parameters if self._choose_context else []
+        worked = {tuple(row[name] for name in names) for row in history.finished} if history.failed else set()
+        return [
+            Unfinished(
+                x=self._encode([row])[0],
+                context=self._contexts.encode([row])[0].to(self._device) if self._contexts.covers(row) else None,
+                repeatable=row[self._outcome] is not None and tuple(map(row.get, names)) in worked,
+            )
+            for row in history.failed + history.pending
+        ]

@@ -5,8 +5,11 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import pandas as pd
 import torch
 from torch import Tensor
+
+_LARGEST = 1e100  # the model squares these numbers
 
 
 def as_number(value: Any) -> float:
@@ -17,7 +20,14 @@ def as_number(value: Any) -> float:
         number = math.nan
     if not math.isfinite(number):
         raise ValueError(f"{value!r} is not a finite number")
+    if abs(number) > _LARGEST:
+        raise ValueError(f"{value!r} is beyond {_LARGEST:g}, the largest size of a number")
     return number
+
+
+def is_blank(value: Any) -> bool:
+    """Return whether the value is one of the marks of an empty cell."""
+    return not value.strip() if isinstance(value, str) else pd.isna(value) is True
 
 
 @dataclass(frozen=True)
@@ -121,6 +131,8 @@ class Categorical:
         return len(self.levels)
 
     def check(self, value: Any) -> Hashable:
+        if pd.isna(value) is True:  # a DataFrame may hold a level of None as NaN
+            value = None
         if value not in self.levels:
             raise ValueError(f"{value!r} is not one of {list(self.levels)}")
         return self.levels[self.levels.index(value)]

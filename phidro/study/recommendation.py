@@ -30,6 +30,7 @@ class Recommendation:
         contexts: The contexts of the reference.
         weights: The worst-case probability of each, for the posterior mean outcomes.
         reference_weights: The reference probability of each.
+        outcomes: The posterior mean outcome in each.
     """
 
     parameters: Row
@@ -40,6 +41,23 @@ class Recommendation:
     contexts: list[Row]
     weights: list[float]
     reference_weights: list[float]
+    outcomes: list[float]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """How the worst case of some decisions changes with the radius.
+
+    Attributes:
+        decisions: The decisions.
+        radii: The radii.
+        values: For each decision, the worst case of its posterior mean outcomes at each radius. By default this is
+            what ``recommend`` optimises.
+    """
+
+    decisions: list[Row]
+    radii: list[float]
+    values: list[list[float]]
 
 
 @torch.no_grad()
@@ -58,6 +76,7 @@ def assess(surrogate: Surrogate, ball: AmbiguitySet, x: Tensor, parameters: Row,
         contexts=contexts,
         weights=ball.worst_case(expected).weights.tolist(),
         reference_weights=ball.weights.tolist(),
+        outcomes=(surrogate.level + surrogate.scale * expected).tolist(),
     )
 
 

@@ -56,6 +56,12 @@ class KernelDensity:
 ObservedReference = SlidingWindow | KernelDensity | None
 
 
+def named_reference(name: str) -> ObservedReference:
+    """Return what a settings file means by ``observed``, ``kde`` or ``window:N``."""
+    kind, _, size = name.partition(":")
+    return SlidingWindow(int(size)) if size else KernelDensity() if kind == "kde" else None
+
+
 def given_contexts(reference: GivenReference, space: Space, n: int, seed: int) -> WeightedContexts:
     """Return a user's list of contexts or of (context, weight) pairs, or n samples of their distribution."""
     if isinstance(reference, Distribution | Mapping):
@@ -79,19 +85,12 @@ def observed_contexts(
     reference: ObservedReference, rows: list[Row], space: Space, n: int, seed: int
 ) -> WeightedContexts:
     """Return the reference that the observed contexts, oldest first, amount to."""
+    if not rows:
+        raise ValueError("No context has been observed yet, so there is no reference; tell an experiment first.")
     if isinstance(reference, SlidingWindow):
         rows = rows[-reference.size :]
     drawn = _smooth(rows, space, reference.bandwidth, n, seed) if isinstance(reference, KernelDensity) else rows
-    # A level that was never seen has no weight, yet some divergences can move mass to it.
-    unseen = [
-        {**row, name: level}
-        for name, kind in space.parameters.items()
-        if isinstance(kind, Categorical)
-        for level in kind.levels
-        if all(row[name] != level for row in rows)
-        for row in drawn
-    ]
-    return _tally(drawn + unseen, [1.0] * len(drawn) + [0.0] * len(unseen), space, len(rows))
+    return _tally(drawn, [1.0] * len(drawn), space, len(rows))
 
 
 def _smooth(rows: list[Row], space: Space, bandwidth: float | None, n: int, seed: int) -> list[Row]:
@@ -118,8 +117,17 @@ def _smooth(rows: list[Row], space: Space, bandwidth: float | None, n: int, seed
 
 
 def _tally(rows: list[Row], weights: list[float], space: Space, samples: int | None) -> WeightedContexts:
+    """Merge repeats, and add each level that no row has: it has no weight, yet some divergences can reach it."""
+    unseen = [
+        {**row, name: level}
+        for name, kind in space.parameters.items()
+        if isinstance(kind, Categorical)
+        for level in kind.levels
+        if all(row[name] != level for row in rows)
+        for row in rows
+    ]
     totals: dict[tuple, float] = defaultdict(float)
-    for row, weight in zip(rows, weights, strict=True):
+    for row, weight in zip(rows + unseen, weights + [0.0] * len(unseen), strict=True):
         totals[tuple(row[name] for name in space.parameters)] += weight
     distinct = [dict(zip(space.parameters, values, strict=True)) for values in totals]
     return WeightedContexts(distinct, list(totals.values()), samples)

@@ -8,6 +8,7 @@ from botorch.generation import gen_candidates_scipy
 from torch import Tensor
 
 from phidro.acquisition import ContextAcquisition, DualUpperConfidenceBound, ascend_dual, select_starts
+from phidro.study.constraints import ConstrainedSpace
 from phidro.study.space import Space
 
 _ENUMERATED = 4096  # a finite space up to this size is scored whole
@@ -29,11 +30,13 @@ def ranked_candidates(
         return points[_score(exact, points).argsort(descending=True, stable=True)]
 
     sampled = space.sample(raw_samples, seed=int(torch.randint(2**31, ()))).to(known)
-    raw = torch.cat([sampled, known[-raw_samples:].clamp(0, 1).unique(dim=0)])
+    raw = torch.cat([sampled, space.allowed(known[-raw_samples:].clamp(0, 1).unique(dim=0))])
     raw_scores = _score(exact, raw)
     points = raw[select_starts(raw, raw_scores, num_restarts)]
     for _ in range(_ALTERNATIONS):
-        if len(space.discrete_columns) < space.width:
+        if isinstance(space, ConstrainedSpace):
+            points = torch.stack([space.ascend(lambda x: exact(x[None, None])[0], point) for point in points])
+        elif len(space.discrete_columns) < space.width:
             points = _ascend(acquisition, points, space.discrete_columns)
         climbed = _climb(exact, space, points) if space.discrete_columns else points
         if torch.equal(climbed, points):

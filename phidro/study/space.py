@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
-from phidro.study.parameters import Parameter, Real
+from phidro.study.parameters import Categorical, Parameter, Real, is_blank
 
 Row = dict[str, Any]
 
@@ -41,6 +41,23 @@ class Space:
                 raise ValueError(f"{name!r}: {error}") from None
         return checked
 
+    def check_known(self, row: Mapping[str, Any]) -> Row:
+        """Return the same for those values that the row has. ``None`` is a value only where it is a level."""
+        known = {
+            name: kind
+            for name, kind in self.parameters.items()
+            if name in row and (not is_blank(row[name]) or _is_level(row[name], kind))
+        }
+        return Space(known).check(row)
+
+    def covers(self, row: Row) -> bool:
+        """Return whether a checked row has all of this space's values."""
+        return self.parameters.keys() <= row.keys()
+
+    def allowed(self, points: Tensor) -> Tensor:
+        """Return those of the points that may be suggested."""
+        return points
+
     def encode(self, rows: Sequence[Mapping[str, Any]]) -> Tensor:
         """Return checked rows as points, ``(len(rows), width)``."""
         points = [[each for name, kind in self.parameters.items() for each in kind.encode(row[name])] for row in rows]
@@ -62,6 +79,10 @@ class Space:
         """Return the first n points of a scrambled Sobol sequence."""
         return self.from_unit(SobolEngine(len(self.parameters), scramble=True, seed=seed).draw(n, dtype=torch.float64))
 
+    def random(self, n: int) -> Tensor:
+        """Return n points drawn with torch's global generator."""
+        return self.from_unit(torch.rand(n, len(self.parameters), dtype=torch.float64))
+
     def grid(self) -> Tensor:
         """Return every point of a space with no ``Real`` in it."""
         axes = [(torch.arange(kind.size, dtype=torch.float64) + 0.5) / kind.size for kind in self.parameters.values()]
@@ -76,3 +97,7 @@ class Space:
                 variants.append(points[:, None, :].repeat(1, others.shape[1], 1))
                 variants[-1][..., self.spans[name]] = others
         return torch.cat(variants, 1)
+
+
+def _is_level(value: Any, kind: Parameter) -> bool:
+    return isinstance(kind, Categorical) and isinstance(value, str | None) and value in kind.levels

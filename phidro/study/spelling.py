@@ -1,0 +1,90 @@
+"""Names and numbers as people type them."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+_NUMBER = r"[+-]?(?=\{mark}?\d)(\d*|[1-9]\d{{0,2}}([{groups} '\u2019]\d{{3}})+)(\{mark}\d*)?([eE][+-]?\d+)?"
+_NUMBERS = {mark: re.compile(_NUMBER.format(mark=mark, groups=groups), re.ASCII) for mark, groups in (".,", ",.")}
+_PLAIN_DECIMAL = re.compile(r"-?(0|[1-9]\d*)([.,]\d+)?", re.ASCII)
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f"))
+
+
+def tidy(text: str) -> str:
+    """Return the text without stray spaces or invisible marks, and with one encoding of each accent."""
+    return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
+
+
+def plain_text(text: str) -> str:
+    """Return a tidy name or level, or refuse one that a spreadsheet or a terminal would act on."""
+    if not (text := tidy(text)):
+        raise ValueError("a name or level is empty")
+    if not is_inert(text):
+        raise ValueError(
+            f"{text!r} could run as a formula or a control code; rename it, without =, +, - or @ at its start"
+        )
+    return text
+
+
+def is_inert(text: str) -> bool:
+    """Return whether a spreadsheet and a terminal would only show the text."""
+    formula = unicodedata.normalize("NFKC", text).startswith(("=", "+", "-", "@")) and not readings(text)
+    return not formula and all(unicodedata.category(letter) not in ("Cc", "Cs") for letter in text)
+
+
+class Vocabulary:
+    """Names or levels, to be recognised in another letter case or number format too."""
+
+    def __init__(self, words: Iterable[str]) -> None:
+        self.words = list(words)
+        self._alike: dict[str | float, list[str]] = {}
+        for word in self.words:
+            self._alike.setdefault(_loosely(word), []).append(word)
+
+    def meanings(self, text: str) -> list[str]:
+        """Return the words that a tidy text may stand for: only itself, if it is one."""
+        alike = self._alike.get(_loosely(text), [])
+        return [text] if text in alike else alike
+
+
+def _loosely(text: str) -> str | float:
+    """A spreadsheet may save the level 1.0 as 1 or 1,0. The level 007 is no number."""
+    return float(text.replace(",", ".")) if _PLAIN_DECIMAL.fullmatch(text) and len(text) < 16 else text.casefold()
+
+
+def readings(text: str) -> dict[str, float]:
+    """Return the number that the text is under each decimal mark for which it is one."""
+    text = text.replace("\u2212", "-")
+    return {
+        mark: float(re.sub(rf"[^\deE+\-{mark}]", "", text).replace(mark, "."))
+        for mark, pattern in _NUMBERS.items()
+        if pattern.fullmatch(text)
+    }
+
+
+def decimal_marks(cells: Iterable[str]) -> set[str]:
+    """Return the decimal marks that some cell leaves no doubt about."""
+    return {mark for cell in cells if len(found := readings(cell)) == 1 for mark in found}
+
+
+def read_number(text: str, decimal: str | None) -> float:
+    """Return the number in a cell. One like 1,234 is read only if its mark is known to be the decimal one."""
+    found = readings(text)
+    if not found:
+        raise ValueError(f"{shorten(text)!r} is not a number")
+    if len(set(found.values())) == 1:
+        return max(found.values())
+    if decimal and decimal in text:
+        return found[decimal]
+    raise ValueError(f"{text!r} is ambiguous; write {re.sub('[.,]', '', text)} for thousands or {text}0 for a decimal")
+
+
+def write_number(number: float, decimal: str) -> str:
+    """Return the shortest text that ``read_number`` takes for exactly this number, in any file."""
+    text = repr(number).replace(".", decimal)
+    return re.sub(r"(?=e)|$", "0", text, count=1) if len(set(readings(text).values())) > 1 else text
+
+
+def shorten(text: str) -> str:
+    """Return as much of a user's text as a message has room for."""
+    return text if len(text) <= 60 else f"{text[:57]}..."

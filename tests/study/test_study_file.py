@@ -1,0 +1,107 @@
+import pytest
+
+from phidro.study import Categorical, Integer, LinearConstraint, Optimizer, Real, Study
+
+SMALL = "parameters:\n  x: {low: 0, high: 1}\ncontexts:\n  c: {levels: [a, b]}\noutcome: y\nradius: 0.5\n"
+# Users keep files like this one, so it must load unchanged in every later version.
+FORMAT_1 = """
+format: 1
+parameters:
+  gas: {type: categorical, levels: [no, NA, None, 007, 1.10, -20, ~, CO, Co]}
+  dose: {type: real, low: 1e-3, high: 10, log: true}
+  speed: {type: integer, low: 100, high: 500}
+contexts:
+  site: {levels: [north, south]}
+  heat: {low: -20, high: 40}
+outcome: cost
+maximize: false
+divergence: kl
+radius: 0.25
+reference:
+  - {context: {site: north, heat: -5.5}, weight: 3}
+  - {context: {site: South, heat: 20}}
+choose_context: true
+constraints:
+  - {coefficients: {dose: 50, speed: 1}, at_least: 150, at_most: 400}
+n_initial: 3
+seed: 7
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text):
+        (tmp_path / "study.yaml").write_bytes(text.encode())
+        return Study.load(tmp_path / "study.yaml")
+
+    return load
+
+
+@pytest.mark.parametrize("text", [FORMAT_1, "\ufeff" + FORMAT_1.replace("\n", "\r\n").replace(" ", "\xa0")], ids="ab")
+def test_every_key_means_its_argument_and_levels_stay_text(load, text):
+    expected = Optimizer(
+        {
+            "gas": Categorical(["no", "NA", "None", "007", "1.10", "-20", "~", "CO", "Co"]),
+            "dose": Real(1e-3, 10, log=True),
+            "speed": Integer(100, 500),
+        },
+        {"site": Categorical(["north", "south"]), "heat": Real(-20, 40)},
+        "cost",
+        maximize=False,
+        divergence="kl",
+        radius=0.25,
+        reference=[({"site": "north", "heat": -5.5}, 3), {"site": "south", "heat": 20}],
+        choose_context=True,
+        constraints=[LinearConstraint({"dose": 50, "speed": 1}, at_least=150, at_most=400)],
+        n_initial=3,
+        seed=7,
+    )
+    loaded = load(text).optimizer()
+    assert (loaded.parameters, loaded.ask(5)) == (expected.parameters, expected.ask(5))
+    rows = [row | {"cost": row["speed"] + row["heat"]} for row in expected.ask(5)]
+    for optimizer in (expected, loaded):
+        optimizer.tell(rows)
+    assert loaded.assess(rows[0]) == expected.assess(rows[0])
+
+
+@pytest.mark.parametrize(
+    ("reference", "weights"), [("observed", [0.75, 0.25]), ("window:1", [1, 0]), ("uniform", [0.5] * 2)]
+)
+def test_a_named_reference_weighs_the_contexts(load, reference, weights):
+    optimizer = load(f"{SMALL}reference: {reference}").optimizer()
+    optimizer.tell([{"x": 0.5, "c": level, "y": 1} for level in "aaba"])
+    assert optimizer.assess({"x": 0.5}).reference_weights == weights
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("[a, b]", "[a, '=1+1']", "contexts.c.levels.1: '=1+1' could run as a formula"),
+        ("[a, b]", "[a, ' @x']", "could run as a formula"),
+        ("[a, b]", "[a, -1+cmd]", "could run as a formula"),
+        ("[a, b]", '[a, "b\\e[2J"]', "a control code"),
+        ("  x:", "  +x:", "parameters.+x: '+x' could run as a formula"),
+        ("outcome: y", "outcome: =y", "outcome: '=y' could run as a formula"),
+        ("[a, b]", "[a, 'a ']", "distinct levels"),
+        ("contexts:", "  'x ': {levels: [a]}\ncontexts:", "differ only in spaces"),
+        ("outcome: y", "outcome: c", "all named apart"),
+        ("high: 1", "hihg: 1", "parameters.x: unknown key 'hihg'; did you mean 'high'?"),
+        ("high: 1", "high: 1, levels: [a]", "parameters.x: give either levels, or low and high"),
+        ("high: 1", "high: 1.5, type: Integer", "parameters.x: 1.5 is not a whole number"),
+        ("radius: 0.5", "", "radius: Field required"),
+        ("radius: 0.5", "radius: 0,5", "Unknown radius '0,5'"),
+        ("radius: 0.5", "radius: !!python/object/apply:float [1]", "radius: Input should be a valid string"),
+        ("radius: 0.5", "format: 2\nnew_key: 1", "reads format 1; upgrade"),
+        ("0.5", "1\nreference: known", "reference: 'known' is not observed, kde"),
+        ("0.5", "1\nreference: [{context: {c: z}}]", "reference.0: 'z' is not a level"),
+        ("0.5", "1\nreference: [{context: {c: a}, wieght: 1}]", "reference.0: unknown key 'wieght'"),
+        ("0.5", "1\nconstraints: [{coefficients: {x: 1}, at_least: 2}]", "No values"),
+        ("[a, b]", str(list(range(201))), "at most 200 items"),
+        ("{levels: [a, b]}", f"&c {{levels: {list(range(200))}}}\n  d: *c\n  e: *c", "at most 500 ranges and levels"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_study_is_refused_in_one_line_as_it_loads(load, old, new, message):
+    with pytest.raises(ValueError, match=r"^[^\n]*study\.yaml[^\n]*$") as error:
+        load(SMALL.replace(old, new))
+    assert message in str(error.value)
