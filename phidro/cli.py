@@ -1,16 +1,25 @@
 """The ``phidro`` command. Heavy imports wait inside the commands, so that ``--help`` is quick."""
 
+import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from phidro.study import Optimizer
+
+StudyPath = Annotated[Path, typer.Argument(metavar="STUDY.yaml", help="The study's settings.")]
+DataPath = Annotated[Path, typer.Argument(metavar="DATA.csv", help="Its experiments. The file is only read.")]
 
 app = typer.Typer(
     help="Distributionally robust Bayesian optimization with φ-divergences.",
@@ -24,6 +33,52 @@ class Device(StrEnum):
     auto = "auto"
     cpu = "cpu"
     cuda = "cuda"
+
+
+@app.command()
+def suggest(
+    study_file: StudyPath,
+    data: DataPath,
+    n: Annotated[int, typer.Option("-n", min=1, help="How many experiments.")] = 1,
+) -> None:
+    """Print the next experiments as CSV. In the data file they are pending until their outcomes are filled in."""
+    from phidro.study import Study
+    from phidro.study.sheet import Sheet
+
+    with _plain_errors():
+        study = Study.load(study_file)
+        sheet = Sheet.read(data, study.columns) if data.exists() else Sheet.empty(study.columns)
+        optimizer = study.optimizer()
+        optimizer.tell(sheet.rows)
+        _say_what_was_read(data, optimizer)
+        rows = optimizer.ask(n)
+    typer.echo(sheet.format(rows, appending=_is_standard_output(data)).encode(), nl=False)
+
+
+@app.command()
+def recommend(
+    study_file: StudyPath,
+    data: DataPath,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw a .png, .pdf or .svg file.")] = None,
+) -> None:
+    """Print the robust choice beside the one that is best on average."""
+    with _plain_errors():
+        if plot and (plot.suffix.lower() not in (".png", ".pdf", ".svg") or plot.resolve() == data.resolve()):
+            raise ValueError(f"--plot needs a file of its own that ends in .png, .pdf or .svg, got {plot}.")
+        from phidro.study import Study
+        from phidro.study.summary import summarize
+
+        study = Study.load(study_file)
+        optimizer = study.optimizer(data)
+        _say_what_was_read(data, optimizer)
+        for part in summarize(optimizer, study.divergence):
+            typer.echo(part) if isinstance(part, str) else _print_table(part)
+        if plot:
+            from phidro.plots import overview
+
+            plot.parent.mkdir(parents=True, exist_ok=True)
+            overview(optimizer).savefig(plot)
+            typer.echo(f"The plots are in {plot}", err=True)
 
 
 @app.command()
@@ -51,15 +106,34 @@ def report(folder: Annotated[Path, typer.Argument(help="A folder that `phidro ru
 
     with _plain_errors():
         written = write_report(folder)
-    table = Table(*written.table.columns, box=box.SIMPLE_HEAD, pad_edge=False)
-    for row in written.table.to_numpy():
-        table.add_row(*row)
-    natural_width = Console(width=1000).measure(table).maximum  # a narrow terminal must not cut figures short
-    Console(width=max(natural_width, 1), emoji=False).print(table, crop=False)
+    _print_table(written.table)
     for line in written.missing:
         typer.echo(f"Left out: {line}", err=True)
     typer.echo(f"Results are in {folder}", err=True)
     raise typer.Exit(1 if written.missing else 0)
+
+
+def _print_table(cells: "pd.DataFrame") -> None:
+    table = Table(*cells.columns, box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in cells.to_numpy():
+        table.add_row(*row)
+    Console(width=10**5, markup=False, emoji=False).print(table)  # a narrow terminal must not cut figures short
+
+
+def _say_what_was_read(data: Path, optimizer: "Optimizer") -> None:
+    from phidro.study.history import FAILED
+
+    outcomes = optimizer.history[optimizer.outcome]
+    pending, failed = outcomes.isna().sum(), (outcomes == FAILED).sum()
+    counts = f"{len(outcomes) - pending - failed} finished, {pending} pending, {failed} failed"
+    typer.echo(f"{data}: {counts}." if data.exists() else f"{data} does not exist, so this is a new study.", err=True)
+
+
+def _is_standard_output(path: Path) -> bool:
+    """Return whether the shell is appending our output to this file."""
+    with suppress(OSError):
+        return os.path.samestat(os.fstat(sys.stdout.fileno()), path.stat())
+    return False
 
 
 @contextmanager
