@@ -39,11 +39,14 @@ _EXPORTS = {
         "Categorical",
         "Integer",
         "KernelDensity",
+        "LinearConstraint",
         "Method",
         "Optimizer",
         "Real",
         "Recommendation",
         "SlidingWindow",
+        "Study",
+        "Sweep",
     ],
 }
 _SUBMODULES = ["design", "plots", "theory"]

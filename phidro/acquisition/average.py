@@ -26,7 +26,7 @@ class RobustAverageConfidenceBound(ContextAcquisition):
         self,
         model: Model,
         ball: AmbiguitySet,
-        beta: float = 2.25,
+        beta: float = 1.5,
         context_dims: Sequence[int] | None = None,
         maximize: bool = True,
         posterior_transform: PosteriorTransform | None = None,

@@ -107,7 +107,9 @@ class CoverDistribution:
         if m == 1:
             return 0.0
         if type(divergence) is TotalVariation:
-            return min(math.sqrt(2 / n * (math.log(2**m - 2) - math.log(1 - self.level))), 2.0)
+            return min(
+                math.sqrt(2 / n * (m * math.log(2) + math.log1p(-(2.0 ** (1 - m))) - math.log(1 - self.level))), 2.0
+            )
         _check_simulable(self, divergence)
         needed = _remembered(coverage.samples_to_cover_distribution, divergence)(divergence, m, self.level)
         radius = coverage.distribution_radius(divergence, n, m, self.level)

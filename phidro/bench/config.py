@@ -17,7 +17,7 @@ from pydantic import (
 from phidro.ambiguity import as_radius_rule
 from phidro.divergences import as_divergence
 from phidro.documents import Document
-from phidro.study import KernelDensity, SlidingWindow
+from phidro.study.reference import ObservedReference, named_reference
 
 _MAX_SEEDS = 10_000
 
@@ -80,8 +80,8 @@ class Config(Document):
     problems: list[Entry] = Field(min_length=1)
     methods: list[MethodEntry] = Field(min_length=1)
     seeds: list[NonNegativeInt] = Field(min_length=1, max_length=_MAX_SEEDS)
-    initial: PositiveInt = Field(le=10_000)
-    steps: PositiveInt = Field(le=10_000)
+    initial: PositiveInt = Field(le=2500)
+    steps: PositiveInt = Field(le=2500)
     divergence: DivergenceName = "chi2"
     radius: Radius
     evaluation: Evaluation = Evaluation()
@@ -127,10 +127,9 @@ class Config(Document):
         return self.evaluation.divergence or self.divergence, float(radius)
 
     @property
-    def observed_reference(self) -> SlidingWindow | KernelDensity | None:
+    def observed_reference(self) -> ObservedReference:
         """What the optimizer makes of the observed contexts, when the reference is not known."""
-        kind, _, size = self.reference.partition(":")
-        return SlidingWindow(int(size)) if size else KernelDensity() if kind == "kde" else None
+        return named_reference(self.reference)
 
 
 def shipped_configs() -> dict[str, Path]:

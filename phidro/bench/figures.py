@@ -6,9 +6,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-# Okabe and Ito's colours, which most colour-blind readers can tell apart; later methods repeat them with dashes.
-_COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
-_STYLES = [(colour, line) for line in ("-", "--", ":", "-.") for colour in _COLOURS]
+from phidro.plots import COLOURS
+
+_STYLES = [(colour, line) for line in ("-", "--", ":", "-.") for colour in COLOURS]
 _MEASURES = {"simple_regret": "Simple regret", "cumulative_regret": "Cumulative regret"}
 
 

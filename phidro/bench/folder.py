@@ -72,7 +72,7 @@ class ResultFolder:
         """Return a finished run. Its names come from ``run``, so that one such as NA or 007 stays text."""
         path = self.path / "runs" / f"{_stem(run)}.csv"
         try:
-            results = pd.read_csv(path, usecols=_MEASURES, dtype=float, float_precision="round_trip")
+            results = pd.read_csv(path, usecols=_MEASURES, dtype=float)
             if results["step"].to_list() != list(range(1, steps + 1)) or results.iloc[-1].isna().any():
                 raise ValueError(f"it does not have steps 1 to {steps}")
         except ValueError as error:

@@ -1,5 +1,6 @@
 """The replaceable parts of the loop, and their defaults."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,9 +8,8 @@ import torch
 from botorch.acquisition import AcquisitionFunction
 from botorch.models import SingleTaskGP
 from botorch.models.model import Model
-from botorch.models.utils.gpytorch_modules import get_covar_module_with_dim_scaled_prior
-from gpytorch.constraints import GreaterThan
-from gpytorch.kernels import ScaleKernel
+from gpytorch.constraints import GreaterThan, Interval
+from gpytorch.kernels import RBFKernel, ScaleKernel
 from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.priors import LogNormalPrior
 from torch import Tensor
@@ -20,15 +20,23 @@ from phidro.models import ContextPosterior, fit_hyperparameters
 
 
 def default_gp(inputs: Tensor, outcomes: Tensor, d_x: int) -> Model:
-    """BoTorch's default RBF GP, with a learned output scale and a prior that lets the noise be small.
+    """An RBF GP with one lengthscale per column. It departs from BoTorch's default in three ways.
 
-    Near an optimum, outcomes differ by far less than their overall spread. BoTorch's fixed scale and its noise floor,
-    1% of that spread, blur those differences.
+    The output scale is learned and the noise may be small, because near an optimum outcomes differ by far less than
+    their overall spread. The lengthscale prior has BoTorch's mode but is narrower: under the wide one, a few points
+    can pass an input off as irrelevant, and the search then never varies it again.
     """
+    d = inputs.shape[-1]
+    mode, spread = 0.2 * math.sqrt(d), 0.75
     kernel = ScaleKernel(
-        get_covar_module_with_dim_scaled_prior(inputs.shape[-1]),
+        RBFKernel(
+            ard_num_dims=d,
+            lengthscale_prior=LogNormalPrior(math.log(mode) + spread**2, spread),
+            lengthscale_constraint=GreaterThan(0.025, transform=None, initial_value=mode),
+        ),
         outputscale_prior=LogNormalPrior(1.0, 1.0),
-        outputscale_constraint=GreaterThan(1e-2, transform=None, initial_value=1.0),
+        # At most 1e10 times the noise, so that the covariance stays positive definite in float64.
+        outputscale_constraint=Interval(1e-2, 1e4, transform=None, initial_value=1.0),
     )
     likelihood = GaussianLikelihood(
         noise_prior=LogNormalPrior(-2.0, 2.0), noise_constraint=GreaterThan(1e-6, transform=None, initial_value=1e-2)

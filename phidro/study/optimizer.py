@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from phidro.ambiguity import PhiBall, RadiusRule, as_radius_rule
+from phidro.ambiguity import CoverDistribution, PhiBall, RadiusRule, as_radius_rule
 from phidro.divergences import Divergence, as_divergence
 from phidro.study.belief import Belief
 from phidro.study.constraints import ConstrainedSpace, LinearConstraint
@@ -94,6 +94,12 @@ class Optimizer:
         self._decisions = ConstrainedSpace(parameters, constraints) if constraints else Space(parameters)
         self._contexts, self._outcome = Space(contexts), outcome
         self._divergence, self._radius = as_divergence(divergence), as_radius_rule(radius)
+        observed = isinstance(reference, ObservedReference)
+        if observed and isinstance(self._radius, CoverDistribution) and self._contexts.size == math.inf:
+            raise ValueError(
+                "No ball around observed values of a Real context can cover its distribution; use radius='decay:2.71', "
+                "'value:LEVEL' or a constant."
+            )
         self._seed, self._choose_context, self._device = int(seed), choose_context, torch.device(device)
         self._n_initial, self._n_contexts, self._method = n_initial, n_contexts, method or Method()
         self._reference = (
@@ -223,7 +229,8 @@ class Optimizer:
             reference = observed_contexts(reference, observed, self._contexts, self._n_contexts, self._seed)
         rows, step = reference.rows, max(len(self._history.finished), 1)
         if radius is None:
-            radius = self._radius(self._divergence, step=step, samples=reference.samples, contexts=len(rows))
+            possible = self._contexts.size if reference.samples and self._contexts.size < math.inf else len(rows)
+            radius = self._radius(self._divergence, step=step, samples=reference.samples, contexts=int(possible))
         ball = PhiBall(self._contexts.encode(rows).to(self._device), self._divergence, radius, reference.weights)
         return ball, [dict(row) for row in rows]
 

@@ -138,6 +138,12 @@ def test_constant_outcomes_at_one_repeated_point_lead_elsewhere(outcome):
     assert result.interval[0] <= outcome <= result.interval[1]
 
 
+def test_a_covering_radius_counts_the_contexts_that_have_not_occurred_yet():
+    optimizer = make(contexts={"c": Integer(1, 6)}, divergence="tv", radius="distribution:0.9")
+    optimizer.tell([{"x": 0.5, "c": 1 + i % 2, "y": 0} for i in range(50)])
+    assert optimizer.radius == pytest.approx(math.sqrt(2 / 50 * math.log((2**6 - 2) / 0.1)))
+
+
 def test_a_failed_fit_warns_and_the_run_goes_on():
     def fail(model):
         raise ModelFittingError("no luck")
@@ -171,6 +177,7 @@ def test_a_bad_row_is_named_and_nothing_is_recorded(row, message):
         (lambda: make(choose_context=True, reference=phidro.SlidingWindow(5)), "needs a reference"),
         (lambda: make(outcome="x"), "named apart"),
         (lambda: make(radius=-1), "radius"),
+        (lambda: make(divergence="tv", radius="distribution:0.95"), "Real context"),
         (lambda: make(seed=-1), "seed must be"),
         (lambda: make(parameters={"x": (0, 1)}), "give a phidro.Real"),
         (lambda: make().ask(0), "n must be"),
