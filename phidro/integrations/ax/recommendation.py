@@ -54,8 +54,8 @@ def _undominated(client: Client) -> list[RobustArm]:
     node, adapter = _fitted(client)
     ball, context_dims = node.ball.encode(adapter)
     model, goals = adapter.generator.surrogate.model, Goals.read(adapter)
-    tried = _tried(client, adapter, node)
-    points = encode(adapter, list(tried.values()))
+    tried, trial_indices = _tried(client, adapter, node)
+    points = encode(adapter, tried)
 
     objectives, feasible = goals.judge(GoalModel(model, ball, context_dims, goals.rows).posterior(points).mean)
     feasible &= ~(objectives < goals.thresholds).any(-1)
@@ -65,12 +65,11 @@ def _undominated(client: Client) -> list[RobustArm]:
 
     signs = goals.rows.gather(0, (goals.rows != 0).int().argmax(0, keepdim=True))[0].sign()
     posterior = GoalModel(model, ball, context_dims, signs.diag()).posterior(points[best])
-    indices = list(tried)
     return [
         RobustArm(
-            {name: value for name, value in tried[indices[row]].items() if name not in node.ball.contexts},
+            {name: value for name, value in tried[row].items() if name not in node.ball.contexts},
             _in_user_units(client, adapter, signs, mean, variance),
-            indices[row],
+            trial_indices[row],
         )
         for row, mean, variance in zip(best.tolist(), posterior.mean, posterior.variance, strict=True)
     ]
@@ -88,15 +87,17 @@ def _fitted(client: Client) -> tuple[RobustNode, TorchAdapter]:
     return node, node.generator_spec.fitted_adapter
 
 
-def _tried(client: Client, adapter: TorchAdapter, node: RobustNode) -> dict[int, TParameterization]:
-    """Return, by trial, each distinct decision that has data and is in the search space, in the first context."""
-    experiment = client._experiment
-    tried: dict[int, TParameterization] = {}
+def _tried(client: Client, adapter: TorchAdapter, node: RobustNode) -> tuple[list[TParameterization], list[int]]:
+    """Return each distinct decision that has data and is in the search space, in the first context, and its trial."""
+    experiment, points, trial_indices = client._experiment, [], []
     for trial_index, arm_name in adapter.get_training_data(filter_in_design=True).arm_data.index:
         point = {**experiment.arms_by_name[arm_name].parameters, **node.ball.rows[0]}
-        if point not in tried.values() and experiment.search_space.check_membership(point):
-            tried[int(trial_index)] = point
-    return tried
+        if point not in points and experiment.search_space.check_membership(point):
+            points.append(point)
+            trial_indices.append(int(trial_index))
+    if not points:
+        raise DataRequiredError("No decision tried so far lies within the search space.")
+    return points, trial_indices
 
 
 def _in_user_units(
