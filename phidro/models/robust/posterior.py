@@ -110,24 +110,18 @@ class RobustPosterior(Posterior):
     def _sample(self, X: Tensor, n_shared: int, normals: Tensor) -> Tensor:
         """``(B, P + q, d_x)`` and ``(S, width)`` give ``(S, B, E, P + q, m)``. The shared rows are solved once."""
         shared, own = X[0, :n_shared].detach(), X[:, n_shared:]
-        common = normals[:, : sum(self._common)].split(self._common, dim=-1)
-        by_row = (
-            normals[:, sum(self._common) :].unflatten(-1, (X.shape[1], sum(self._per_row))).split(self._per_row, -1)
-        )
-        differentiate = torch.is_grad_enabled() and X.requires_grad
-        n, per_row = (
-            len(self.adversary.ball.contexts),
-            len(normals) * self.members.numel() * len(self.adversary.maximize),
-        )
+        common, by_row = normals.tensor_split([sum(self._common)], dim=-1)
+        by_row = by_row.unflatten(-1, (X.shape[1], sum(self._per_row)))
+        inputs = zip(self.sources.parts, common.split(self._common, -1), by_row.split(self._per_row, -1), strict=True)
+        differentiate, n = torch.is_grad_enabled() and X.requires_grad, len(self.adversary.ball.contexts)
+        kept = X.shape[:2].numel() + differentiate * 2 * n * own.shape[:2].numel()  # a gradient keeps the weights
         require_memory(
-            per_row * (X.shape[:2].numel() + differentiate * 2 * n * own.shape[:2].numel()),
+            len(normals) * self.members.numel() * len(self.adversary.maximize) * kept,
             f"Keeping {len(normals):,} samples of {len(X):,} batches of {X.shape[1]:,} points in {n:,} contexts",
             X.device,
         )
         with torch.set_grad_enabled(differentiate):
-            draws = [
-                source.draw(shared, own, *its) for source, *its in zip(self.sources.parts, common, by_row, strict=True)
-            ]
+            draws = [source.draw(shared, own, *its_normals) for source, *its_normals in inputs]
             at_shared, at_own = zip(*draws, strict=True)
             values = [self._worst_cases(at_own, own)] if own.numel() else []
             if n_shared:
