@@ -60,16 +60,14 @@ class ContextAcquisition(AnalyticAcquisitionFunction):
 
     def optimistic_values(self, route: Route, x: Tensor, beta: float) -> Tensor:
         """Return mu + sqrt(beta) sigma in each context, ``(B, n)``, with mu negated when minimising."""
-        sign = 1 if self.maximize else -1
-        if beta == 0:
-            return sign * route.mean(x)
-        mean, variance = route.marginals(x)
-        return sign * mean + math.sqrt(beta) * standard_deviation(variance)
+        mean, variance = route.marginals(x) if beta else (route.mean(x), None)
+        mean = mean if self.maximize else -mean
+        return mean if variance is None else mean.add(standard_deviation(variance), alpha=math.sqrt(beta))
 
 
 def standard_deviation(variance: Tensor) -> Tensor:
     """Return the root, with a finite gradient at 0 and no floor that would depend on the outcome's units."""
-    return variance.clamp(min=torch.finfo(variance.dtype).tiny).sqrt()
+    return (variance.abs() + torch.finfo(variance.dtype).tiny).sqrt()  # below 0 there is only rounding error
 
 
 def check_beta(beta: float) -> float:

@@ -18,6 +18,7 @@ from phidro.divergences.builtin import PowerDivergence
 from phidro.divergences.rows import TINY, Solution, on_minimum, rounding_floor
 
 _MAX_STEPS = 40
+_ACTIVE_SET_PASSES = 6
 _WORTH_DROPPING = 2**14  # entries; below this, dropping converged rows costs more than it saves
 _RELATIVE_TOLERANCE = 1e-12  # of R; the value is then within about 1e-12 of the range
 _LOG_THETA_LIMIT = 69.0  # a tilt of 1e30 leaves a duality gap of 1e-30
@@ -57,7 +58,10 @@ def _find_tilt(gaps: Tensor, weights: Tensor, k: float, target: float) -> _Tilt:
     """Return the tilt with R = target: Newton steps inside a shrinking bracket, on the rows that still need them."""
     tolerance = _RELATIVE_TOLERANCE * target + rounding_floor(len(weights)) / (min(abs(k * (k - 1)), 1) or 1)
     ratios, scratch = torch.empty_like(gaps), torch.empty_like(gaps)  # fresh memory costs more than the arithmetic
-    log_theta = _small_radius_tilt(gaps, weights, k, target, scratch).log().clamp(max=_LOG_THETA_LIMIT)
+    guess = (
+        _chi2_tilt(gaps, weights, target, scratch) if k == 2 else _small_radius_tilt(gaps, weights, k, target, scratch)
+    )
+    log_theta = guess.log().nan_to_num().clamp(-_LOG_THETA_LIMIT, _LOG_THETA_LIMIT)
     lower, upper = torch.full_like(log_theta, -math.inf), torch.full_like(log_theta, math.inf)
     set_aside = []
     for step in range(1, _MAX_STEPS + 1):
@@ -90,6 +94,25 @@ def _small_radius_tilt(gaps: Tensor, weights: Tensor, k: float, target: float, s
     theta = (2 * target / variance.clamp(min=1e-100)).sqrt()
     recentre = 1 + abs(k - 1) * theta * mean
     return theta / recentre if k > 1 else theta * recentre
+
+
+def _chi2_tilt(gaps: Tensor, weights: Tensor, target: float, scratch: Tensor) -> Tensor:
+    """Return a first guess for k = 2 that is usually exact, at a third of the cost of as many Newton steps.
+
+    q ∝ p (1 / theta - u) has a closed form on a given set of contexts. Those where it is negative leave the set.
+    """
+    radius = math.expm1(2 * target)
+    mass, first, second = weights.sum(), gaps @ weights, torch.square(gaps, out=scratch) @ weights
+    for remaining in reversed(range(_ACTIVE_SET_PASSES)):
+        mean = first / mass
+        cut = mean + ((second / mass - mean.square()) / (mass * radius + (mass - 1))).sqrt()
+        if not remaining:
+            break
+        kept = torch.lt(gaps, cut[:, None], out=scratch) @ weights
+        if not (kept < mass - 1e-12).any():
+            break
+        mass, first, second = kept, scratch.mul_(gaps) @ weights, scratch.mul_(gaps) @ weights
+    return 1 / cut
 
 
 def _evaluate(

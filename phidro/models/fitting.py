@@ -1,6 +1,8 @@
 """Fitting a GP's hyperparameters."""
 
 import math
+from collections.abc import Callable
+from functools import cache
 
 import gpytorch
 import numpy as np
@@ -11,14 +13,19 @@ from botorch.fit import fit_gpytorch_mll
 from botorch.models import SingleTaskGP
 from botorch.models.gpytorch import GPyTorchModel
 from botorch.optim.utils import get_parameters_and_bounds
+from gpytorch.kernels import Kernel, RBFKernel, ScaleKernel
 from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.mlls import ExactMarginalLogLikelihood
+from gpytorch.priors import LogNormalPrior, Prior
 from linear_operator import to_dense
 from linear_operator.utils.cholesky import psd_safe_cholesky
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
+from phidro.models.kernels import rbf, squared_distances
+
+_thread_pools = cache(ThreadpoolController)  # finding them takes milliseconds
 _LARGEST = 1e8  # bounds a positive hyperparameter, so that a wild line-search step cannot overflow
 
 
@@ -61,7 +68,7 @@ def fit_hyperparameters(model: GPyTorchModel) -> None:
 
     free = start.double().cpu().numpy()
     np.log(free, out=free, where=positive)
-    with threadpool_limits(1, user_api="blas"):
+    with _thread_pools().limit(limits=1, user_api="blas"):  # SciPy's idle threads would compete with torch's
         # A change of 1e-7 in the log posterior is far below anything that the data can tell apart.
         result = scipy.optimize.minimize(loss, free, jac=True, method="L-BFGS-B", bounds=limits, options={"ftol": 1e-7})
     if not np.isfinite([result.fun, *result.x]).all():
@@ -72,15 +79,42 @@ def fit_hyperparameters(model: GPyTorchModel) -> None:
 
 def _negative_log_posterior(model: SingleTaskGP) -> Tensor:
     """Up to a constant. Its gradient in K, (K^-1 - alpha alpha') / 2, is written out to spare autograd the Cholesky."""
-    [inputs], targets = model.train_inputs, model.train_targets
-    with gpytorch.settings.lazily_evaluate_kernels(False):
-        covariance = to_dense(model.covar_module(inputs)) + model.likelihood.noise.expand(len(inputs)).diag()
-    residual = targets - model.mean_module(inputs)
+    [inputs], noise = model.train_inputs, model.likelihood.noise
+    covariance, weighted_sum = _covariance(model.covar_module, inputs)
+    residual = model.train_targets - model.mean_module(inputs)
     with torch.no_grad():
-        factor = psd_safe_cholesky(covariance)
+        factor = psd_safe_cholesky(covariance + noise.expand(len(inputs)).diag())
         alpha = torch.cholesky_solve(residual[:, None], factor)[:, 0]
-        slope = torch.cholesky_inverse(factor).addr_(alpha, alpha, alpha=-1) / 2
+        slope = torch.cholesky_inverse(factor).addr_(alpha, alpha, beta=0.5, alpha=-0.5)
         value = residual @ alpha / 2 + factor.diagonal().log().sum()
-    linearised = (slope * covariance).sum() + alpha @ residual
-    log_prior = sum(prior.log_prob(closure(module)).sum() for _, module, prior, closure, _ in model.named_priors())
+    linearised = weighted_sum(slope) + slope.trace() * noise.sum() + alpha @ residual
+    log_prior = sum(_log_density(prior, closure(module)).sum() for _, module, prior, closure, _ in model.named_priors())
     return value + (linearised - linearised.detach()) - log_prior
+
+
+def _covariance(kernel: Kernel, inputs: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """Return K, and a function of a symmetric S whose gradient in the hyperparameters is that of sum(S * K)."""
+    if not (type(kernel) is ScaleKernel and type(kernel.base_kernel) is RBFKernel and kernel.active_dims is None):
+        with gpytorch.settings.lazily_evaluate_kernels(False):
+            dense = to_dense(kernel(inputs))
+        return dense, lambda slope: (slope * dense).sum()
+
+    # The default GP's kernel is worth a form that keeps every N x N matrix out of the graph.
+    scaled, outputscale = (inputs - inputs.mean(0)) / kernel.base_kernel.lengthscale, kernel.outputscale
+    with torch.no_grad():
+        covariance = rbf(squared_distances(scaled, scaled)).mul_(outputscale)
+
+    def weighted_sum(slope: Tensor) -> Tensor:
+        weights = slope * covariance
+        totals = weights.sum(-1)
+        return totals.sum() * outputscale.log() + (scaled * (weights @ scaled - totals[:, None] * scaled)).sum()
+
+    return covariance, weighted_sum
+
+
+def _log_density(prior: Prior, value: Tensor) -> Tensor:
+    """Up to a constant. The log-normal is written out, since its ``log_prob`` costs as much as the Cholesky."""
+    if type(prior) is not LogNormalPrior:
+        return prior.log_prob(value)
+    logarithm = value.log()
+    return -((logarithm - prior.loc) / prior.scale).square() / 2 - logarithm

@@ -1,6 +1,7 @@
 """The posterior of a product kernel whose context factor has low rank."""
 
 import math
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -56,14 +57,20 @@ class LowRankRoute:
 
     def marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
         kernel = self._decision_kernel(x)
-        whitened = (self.at_training * kernel[:, None, :]) @ self.whitening
-        explained = _QuadraticForms.apply(whitened @ whitened.mT, self.at_contexts)
-        return self._mean(kernel), self.gp.amplitude.square() * (1 - explained)
+        return self._mean(kernel), self.gp.amplitude.square() * (1 - _Explained.apply(kernel, self))
 
     def variance_of_average(self, x: Tensor, weights: Tensor) -> Tensor:
         average = weights @ self.at_contexts.T
         whitened = (average @ self.at_training * self._decision_kernel(x)) @ self.whitening
         return self.gp.amplitude.square() * (average.square().sum(-1) - whitened.square().sum(-1))
+
+    @cached_property
+    def outer_products(self) -> Tensor | None:
+        """u u' for each context, ``(r², n)``, which makes all variances one matrix product; None if it is too large."""
+        basis = self.at_contexts
+        if len(basis) * basis.numel() > 4 * block_entries(basis.device):
+            return None
+        return (basis[:, None, :] * basis).flatten(0, 1)
 
     def _decision_kernel(self, x: Tensor) -> Tensor:
         scaled = (x.double() - self.origin) / self.lengths
@@ -73,16 +80,26 @@ class LowRankRoute:
         return self.gp.level + (self.gp.amplitude * kernel @ self.mean_weights) @ self.at_contexts
 
 
-class _QuadraticForms(torch.autograd.Function):
-    """u' G u for each matrix G of ``(B, r, r)`` and each column u of ``(r, n)``, never holding B x r x n numbers."""
+class _Explained(torch.autograd.Function):
+    """diag(U A A' U'), ``(B, n)``, from k_x, ``(B, N)``, never holding B x r x n numbers."""
 
     @staticmethod
-    def forward(ctx: Any, matrices: Tensor, vectors: Tensor) -> Tensor:
-        ctx.tiles = vectors.split(max(block_entries(vectors.device) // 2 // matrices[..., 0].numel(), 1), dim=-1)
-        return torch.cat([(matrices @ tile).mul_(tile).sum(-2) for tile in ctx.tiles], dim=-1)
+    def forward(ctx: Any, kernel: Tensor, route: LowRankRoute) -> Tensor:
+        whitened = (route.at_training * kernel[:, None, :]) @ route.whitening
+        gram = whitened @ whitened.mT
+        ctx.route, ctx.whitened = route, whitened
+        if route.outer_products is not None:
+            return gram.flatten(1) @ route.outer_products
+        ctx.width = max(block_entries(kernel.device) // 2 // gram[..., 0].numel(), 1)
+        return torch.cat([(gram @ tile).mul_(tile).sum(-2) for tile in route.at_contexts.split(ctx.width, -1)], -1)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | int, None]:
-        parts = upstream.split(ctx.tiles[0].shape[-1], dim=-1)
-        return sum((part[:, None, :] * tile) @ tile.T for part, tile in zip(parts, ctx.tiles, strict=True)), None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        route = ctx.route
+        if route.outer_products is not None:
+            in_gram = (upstream @ route.outer_products.T).unflatten(1, (len(route.at_contexts), -1))
+        else:
+            tiles = zip(upstream.split(ctx.width, -1), route.at_contexts.split(ctx.width, -1), strict=True)
+            in_gram = sum((part[:, None, :] * tile) @ tile.T for part, tile in tiles)
+        return 2 * (in_gram @ ctx.whitened @ route.whitening.T).mul_(route.at_training).sum(-2), None

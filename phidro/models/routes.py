@@ -45,7 +45,7 @@ class ContextPosterior:
     ) -> Route:
         """Return the route for candidates with the columns and device of ``x``."""
         columns = Columns.locate(x.shape[-1], contexts.shape[-1], self.context_dims)
-        _check_width(model, x.shape[-1], contexts.shape[-1])
+        check_width(model, x.shape[-1], contexts.shape[-1])
         # Tensors made in inference mode could not take part in a later gradient.
         with torch.inference_mode(False), torch.no_grad():
             gp = StationaryGP.read(model) if posterior_transform is None else None
@@ -61,7 +61,7 @@ class ContextPosterior:
         return route
 
 
-def _check_width(model: Model, d_x: int, d_c: int) -> None:
+def check_width(model: Model, d_x: int, d_c: int) -> None:
     """Catch the commonest mistake where the model's width is certain; other transforms may add or drop columns."""
     if isinstance(model, SingleTaskGP) and isinstance(getattr(model, "input_transform", None), Normalize | None):
         d = model.train_inputs[0].shape[-1]

@@ -191,6 +191,7 @@ def test_a_wrong_conjugate_is_an_error_not_an_answer():
 
 def test_rows_that_newton_leaves_unconverged_are_solved_again(monkeypatch):
     monkeypatch.setattr(power, "_MAX_STEPS", 1)
+    monkeypatch.setattr(power, "_ACTIVE_SET_PASSES", 1)
     assert phidro.worst_case([0, 1, 2, 3, 10], "chi2", 1).value.item() == pytest.approx(0.635, abs=1e-3)
 
 

@@ -5,17 +5,21 @@ from botorch.models.utils.gpytorch_modules import get_matern_kernel_with_gamma_p
 from gpytorch.mlls import ExactMarginalLogLikelihood
 
 from phidro.models import fit_hyperparameters
+from phidro.study.method import default_gp
 from tests.gps import outcome, rand
 
+BUILDERS = {
+    "botorch": SingleTaskGP,
+    "phidro": lambda X, Y: default_gp(X, (Y - Y.mean()) / Y.std(), 2),
+    "scaled_matern": lambda X, Y: SingleTaskGP(X, Y, covar_module=get_matern_kernel_with_gamma_prior(3)),
+    "fixed_noise": lambda X, Y: SingleTaskGP(X, Y, train_Yvar=0.01 + rand(40, 1)),
+}
 
-@pytest.mark.parametrize(
-    "options",
-    [dict, lambda: {"covar_module": get_matern_kernel_with_gamma_prior(3)}, lambda: {"train_Yvar": 0.01 + rand(40, 1)}],
-    ids=["default", "scaled_matern", "fixed_noise"],
-)
-def test_fit_reaches_the_marginal_likelihood_that_botorch_reaches(options):
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_fit_reaches_the_marginal_likelihood_that_botorch_reaches(name):
     points = rand(40, 3)
-    ours, theirs = (SingleTaskGP(points, outcome(points) + 0.2 * rand(40, 1, seed=1), **options()) for _ in range(2))
+    ours, theirs = (BUILDERS[name](points, outcome(points) + 0.2 * rand(40, 1, seed=1)) for _ in range(2))
 
     def objective(model):
         return ExactMarginalLogLikelihood(model.likelihood, model.train())(model(points), model.train_targets).item()

@@ -12,7 +12,7 @@ from botorch.models.transforms.outcome import OutcomeTransform
 from botorch.utils.transforms import is_ensemble
 
 from phidro.models.columns import Columns
-from phidro.models.routes import _check_width
+from phidro.models.routes import check_width
 from phidro.models.stationary import StationaryGP
 
 
@@ -29,7 +29,7 @@ def split(model: Model, columns: Columns) -> list[Part]:
     """Return parts whose outputs, in order, are those of the model."""
     check_model(model)
     for member in _members(model):
-        _check_width(member, len(columns.decision), len(columns.context))
+        check_width(member, len(columns.decision), len(columns.context))
     return [part for member in _members(model) for part in _outputs(member.eval()) or [_read(member)]]
 
 
