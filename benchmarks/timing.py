@@ -1,0 +1,49 @@
+"""Timing, and the GP that the speed benchmarks share."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from botorch.models import SingleTaskGP
+from botorch.models.utils.gpytorch_modules import get_covar_module_with_dim_scaled_prior
+from torch import Tensor
+
+
+def seconds(work: Callable[[], Any], repeats: int = 5, device: str = "cpu") -> tuple[float, Any]:
+    """Return the best time of several calls after a warm-up, and the result."""
+    times = []
+    for _ in range(repeats + 1):
+        started = time.perf_counter()
+        result = work()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - started)
+    return min(times[1:]), result
+
+
+def uniform(*shape: int, seed: int = 0, device: str = "cpu") -> Tensor:
+    """Return seeded float64 numbers in [0, 1]."""
+    return torch.rand(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed)).to(device)
+
+
+def observations(n_train: int, d_c: int, device: str = "cpu") -> tuple[Tensor, Tensor]:
+    """Return noisy values of a wavy function of three decisions and ``d_c`` contexts."""
+    inputs = uniform(n_train, 3 + d_c, seed=1, device=device)
+    signal = torch.sin(5 * inputs[:, :3] + 4 * inputs[:, 3:].mean(-1, keepdim=True)).sum(-1, keepdim=True)
+    return inputs, signal + 0.2 * uniform(n_train, 1, seed=2, device=device)
+
+
+def example_gp(n_train: int = 100, d_c: int = 1, rbf: bool = True, device: str = "cpu") -> SingleTaskGP:
+    """Return BoTorch's default GP, or its Matérn 5/2 twin, with lengthscales of 0.3 and a noise variance of 0.01."""
+    kernel = get_covar_module_with_dim_scaled_prior(3 + d_c, use_rbf_kernel=rbf)
+    model = SingleTaskGP(*observations(n_train, d_c, device), covar_module=kernel)
+    model.covar_module.lengthscale, model.likelihood.noise = 0.3, 0.01
+    return model.eval()
+
+
+def with_gradient(function: Callable[[Tensor], Tensor], X: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the function's values and their gradient in X."""
+    X = X.detach().requires_grad_()
+    values = function(X)
+    return values.detach(), torch.autograd.grad(values.sum(), X)[0]
