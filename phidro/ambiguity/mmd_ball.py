@@ -135,7 +135,7 @@ class _Program:
             import cvxpy as cp
         except ImportError as error:
             raise ImportError(
-                "MMDBall needs CVXPY and Clarabel; install them with pip install 'phidro[mmd]'."
+                "MMDBall needs CVXPY and Clarabel; install the extra phidro[mmd]."
             ) from error
         self.kernel, self.weights, self.radius = kernel, weights, radius
         self.holds_point_mass = _distances_to_point_masses(kernel, weights) <= radius
