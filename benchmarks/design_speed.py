@@ -1,8 +1,9 @@
 """Time to a given RMSE, beside Pyro's `nmc_eig`: python -m benchmarks.design_speed [problem]. Needs pyro-ppl.
 
-Pyro gets its best inner sample size, calls of the size that runs fastest, and no argument validation. The mean of such
-calls has MSE = bias^2 + variance / outer samples, so its time follows from the three being measured. Its bias is
-taken against its own largest inner sample, which counts as unbiased. phidro's RMSE is measured against the truth.
+Both run without argument validation. Pyro gets its best inner sample size, and calls of the size that runs fastest.
+The mean of such calls has MSE = bias^2 + variance / outer samples, so its time follows from its measured bias,
+variance and time per outer sample. Its bias is taken against its own largest inner sample, which counts as unbiased.
+phidro's RMSE is measured against the truth.
 """
 
 import math
@@ -99,9 +100,8 @@ if __name__ == "__main__":
     for name in sys.argv[1:] or CASES:
         point = tensor(CASES[name])
         truth = next(row["eig"] for row in REFERENCE["static"][name]["values"] if row["design"] == CASES[name])
-        ours = phidro_times(name, point, truth)
-        with pyro.validation_enabled(False):
-            theirs = pyro_times(name, point)
+        with pyro.validation_enabled(False):  # this sets torch's default too
+            ours, theirs = phidro_times(name, point, truth), pyro_times(name, point)
         for rmse in RMSES:
             (seconds, error, sizes), (peer, outer, inner) = ours[rmse], theirs[rmse]
             print(

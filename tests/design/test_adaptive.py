@@ -6,6 +6,9 @@ from scipy import stats
 from torch.distributions import Bernoulli, Beta, Binomial, Categorical, Independent, Normal, Uniform
 
 from phidro.design import AdaptiveDesign, GreedyPolicy, evaluate_policy, fixed_policy, random_policy
+from phidro.design.model import Model
+from phidro.design.policies import _contrast, _roll_out
+from phidro.design.prior import Prior
 from phidro.design.sampling import seeded
 from tests.design.problems import PROBLEMS, linear, standard_normal, tensor
 
@@ -119,6 +122,19 @@ def test_too_few_contrasts_bracket_the_truth_and_say_so():
     total = evaluate_policy(standard_normal(2), linear, fixed_policy(tensor([[9]] * 3)), 3, rollouts=128, contrasts=31)
     assert total.lower <= math.log(32) < math.log(244) < total.upper
     assert not total.converged
+
+
+def test_dropping_hopeless_rivals_leaves_the_bounds_as_they_were():
+    model = Model(Prior(LOCATION[0]), LOCATION[1])
+    with seeded(0):
+        truth, rivals = model.prior.sample(), model.prior.sample(5000)
+        rollout = _roll_out(model, random_policy(standard_normal(2)), truth, 20)
+    fits = sum(LOCATION[1](torch.cat([truth[None], rivals]), d).log_prob(y) for d, y in rollout.history)
+    evidence = fits.logsumexp(0) - math.log(5001)
+    lower, gap = _contrast(model, rollout, rivals)
+    assert (fits < fits.max() - 30).double().mean() > 0.5
+    assert lower == pytest.approx((fits.softmax(0) @ fits - evidence).item(), abs=1e-4)
+    assert gap == pytest.approx((evidence - fits[1:].logsumexp(0)).item() + math.log(5000), abs=1e-4)
 
 
 def test_greedy_sensors_beat_random_ones_which_match_their_table():
