@@ -9,7 +9,9 @@ import phidro
 
 PACKAGE = Path(phidro.__file__).parent
 # A part may import only those before it.
-ORDER = "memory documents divergences ambiguity theory models acquisition design study plots bench integrations cli"
+ORDER = (
+    "memory seeding documents divergences ambiguity theory models acquisition design study plots bench integrations cli"
+)
 RANK = {part: rank for rank, part in enumerate(ORDER.split())}
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from phidro.acquisition.dual import DualUpperConfidenceBound
 from phidro.acquisition.joint_objective import JointObjective
 from phidro.acquisition.starts import select_starts
+from phidro.models.blocks import as_floats
 
 LinearConstraint = tuple[Tensor, Tensor, float]
 Mode = Literal["scipy", "adam"]
@@ -52,6 +53,7 @@ def optimize_dual_acqf(
     """
     if not isinstance(acq_function, DualUpperConfidenceBound):
         raise ValueError(f"Give a DualUpperConfidenceBound; for a {type(acq_function).__name__} use optimize_acqf.")
+    bounds = as_floats(bounds) if isinstance(bounds, Tensor) else torch.tensor(bounds, dtype=torch.float64)
     if bounds.ndim != 2 or len(bounds) != 2 or not (bounds[0] <= bounds[1]).all():
         raise ValueError("bounds must be 2 x d_x, with lower limits in the first row and upper ones in the second.")
     if not 1 <= num_restarts <= raw_samples:

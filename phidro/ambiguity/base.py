@@ -6,6 +6,8 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
+from phidro.divergences import as_numbers
+
 
 class Response(Protocol):
     """An adversary's answer: the worst expectation, ``(...)``, and the distribution that attains it."""
@@ -37,8 +39,7 @@ class AmbiguitySet(Protocol):
 
 def as_contexts(contexts: Tensor | Sequence[Sequence[float]]) -> Tensor:
     """Return a private floating-point copy of a table of contexts, or say what is wrong with it."""
-    if not (isinstance(contexts, Tensor) and contexts.is_floating_point()):
-        contexts = torch.as_tensor(contexts, dtype=torch.float64)
+    contexts = as_numbers(contexts)
     if contexts.numel() == 0:
         raise ValueError("There are no contexts; give at least one, with at least one column.")
     if contexts.ndim != 2:
@@ -51,10 +52,12 @@ def as_contexts(contexts: Tensor | Sequence[Sequence[float]]) -> Tensor:
     return contexts.detach().clone()
 
 
-def check_values(values: Tensor, n_contexts: int) -> None:
-    """Refuse values that are not one per context."""
+def check_values(values: Tensor, n_contexts: int) -> Tensor:
+    """Return the values as a floating-point tensor, if there is one per context."""
+    values = as_numbers(values)
     if values.shape[-1:] != (n_contexts,):
         raise ValueError(
             f"values has shape {tuple(values.shape)} but there are {n_contexts} contexts; "
             "give one value per context in the last dimension."
         )
+    return values

@@ -102,8 +102,7 @@ class MMDBall:
 
     def worst_case(self, values: Tensor, maximize: bool = True) -> MMDWorstCase:
         """Return the worst expectation of ``values``, ``(..., n_contexts)``. A row that is not finite gives NaN."""
-        check_values(values, len(self._weights))
-        values = values if values.is_floating_point() else values.double()
+        values = check_values(values, len(self._weights))
         rows = values.detach().reshape(-1, len(self._weights)).cpu().double().numpy()
         adversary = torch.from_numpy(self._program.minimize(rows if maximize else -rows)).to(values).view(values.shape)
         return MMDWorstCase((adversary * values).sum(-1), adversary)
@@ -134,9 +133,7 @@ class _Program:
         try:
             import cvxpy as cp
         except ImportError as error:
-            raise ImportError(
-                "MMDBall needs CVXPY and Clarabel; install the extra phidro[mmd]."
-            ) from error
+            raise ImportError("MMDBall needs CVXPY and Clarabel; install the extra phidro[mmd].") from error
         self.kernel, self.weights, self.radius = kernel, weights, radius
         self.holds_point_mass = _distances_to_point_masses(kernel, weights) <= radius
         if radius > 0 and not self.holds_point_mass.all():

@@ -54,7 +54,7 @@ class PhiBall:
 
     def worst_case(self, values: Tensor, maximize: bool = True) -> WorstCase:
         """Return the worst expectation of ``values``, ``(..., n_contexts)``; see ``phidro.worst_case``."""
-        check_values(values, len(self._weights))
+        values = check_values(values, len(self._weights))
         return solve_worst_case(values, self._weights.to(values.device), self._divergence, self._radius, maximize)
 
     def to(self, device: torch.device | str) -> Self:

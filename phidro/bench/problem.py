@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from phidro.divergences import as_numbers
 from phidro.study import Categorical, Parameter
 from phidro.study.reference import GivenReference
 from phidro.study.space import Row
@@ -37,7 +38,7 @@ class Problem:
     def outcomes(self, x: Tensor, contexts: Tensor) -> Tensor:
         """Return f for each row of x in each context, ``(len(x), len(contexts))``."""
         shape = (len(x), len(contexts))
-        values = self.function(x[:, None, :].expand(*shape, -1), contexts.expand(*shape, -1))
+        values = as_numbers(self.function(x[:, None, :].expand(*shape, -1), contexts.expand(*shape, -1)))
         if values.shape != shape or not values.isfinite().all():
             raise ValueError(f"The problem's function must give finite values of shape {shape}; got {values}.")
         return values

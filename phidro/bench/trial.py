@@ -13,8 +13,8 @@ import torch
 from phidro.bench.config import Config, MethodEntry
 from phidro.bench.environment import Environment, Replay
 from phidro.bench.problem import as_columns
+from phidro.seeding import derive_seed
 from phidro.study import Method, Optimizer
-from phidro.study.seeding import derive_seed
 
 _OUTCOME = "f(x, c)"
 _ONE_RUN_PER_PROCESS = threading.Lock()  # the threads of a Dask worker share torch's global generator

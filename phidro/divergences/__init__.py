@@ -10,7 +10,7 @@ Symbols used throughout:
 
 from phidro.divergences.base import Divergence
 from phidro.divergences.builtin import CressieRead, as_divergence
-from phidro.divergences.checks import check_radius, normalize_weights
+from phidro.divergences.checks import as_numbers, check_radius, normalize_weights
 from phidro.divergences.solve import ConvergenceError, WorstCase, solve_worst_case, worst_case
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "Divergence",
     "WorstCase",
     "as_divergence",
+    "as_numbers",
     "check_radius",
     "normalize_weights",
     "solve_worst_case",

@@ -2,8 +2,17 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
+
+
+def as_numbers(data: Tensor | ArrayLike) -> Tensor:
+    """Return a floating-point tensor as it is, and anything else, such as a list or a pandas object, in float64."""
+    if isinstance(data, Tensor):
+        return data if data.is_floating_point() else data.double()
+    return torch.from_numpy(np.array(data, dtype=float))
 
 
 def check_radius(radius: float) -> float:
@@ -23,7 +32,7 @@ def normalize_weights(weights: Tensor | Sequence[float] | None, n: int, device: 
         raise ValueError("There are no contexts; give at least one.")
     if weights is None:
         return torch.full((n,), 1 / n, dtype=torch.float64, device=device)
-    weights = torch.as_tensor(weights, dtype=torch.float64, device=device).detach()
+    weights = as_numbers(weights).detach().to(device, torch.float64)
     if weights.ndim != 1:
         raise ValueError(f"weights has shape {tuple(weights.shape)}; give a vector with one weight per context.")
     if len(weights) != n:

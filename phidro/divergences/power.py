@@ -29,8 +29,8 @@ class _Tilt(NamedTuple):
 
     log_theta: Tensor
     renyi: Tensor
-    mass: Tensor  # E_p[w]
-    ratios: Tensor  # w
+    log_mass: Tensor  # ln E_p[w]
+    ratios: Tensor  # as ``_evaluate`` leaves them
     converged: Tensor
 
 
@@ -41,8 +41,9 @@ def solve_power(gaps: Tensor, weights: Tensor, divergence: PowerDivergence, radi
     target = radius if order == 0 else math.log1p(max(order * radius, -1 + 2**-53)) / order
     tilt = _find_tilt(gaps, weights, k, target)
 
-    adversary = tilt.ratios.mul_(weights).div_(tilt.mass[:, None])
-    log_gain = -tilt.mass.log()  # ln(q / (p w))
+    adversary = tilt.ratios if k == 1 else tilt.ratios.mul_(weights)
+    adversary /= adversary.sum(-1, keepdim=True)
+    log_gain = -tilt.log_mass  # ln(q / (p w))
     if k < 1 and (steepest := tilt.log_theta >= _LOG_THETA_LIMIT).any():
         # Where even the steepest tilt leaves radius unspent, the rest buys mass on the minimum directly.
         log_kept = (steepest * (k - 1) * (target - tilt.renyi)).clamp(-_LOG_THETA_LIMIT, 0)
@@ -65,10 +66,12 @@ def _find_tilt(gaps: Tensor, weights: Tensor, k: float, target: float) -> _Tilt:
     lower, upper = torch.full_like(log_theta, -math.inf), torch.full_like(log_theta, math.inf)
     set_aside = []
     for step in range(1, _MAX_STEPS + 1):
-        renyi, slope, mass = _evaluate(gaps, weights, k, log_theta.exp(), ratios, scratch[: len(gaps)])
+        renyi, slope, log_mass = _evaluate(gaps, weights, k, log_theta.exp(), ratios, scratch[: len(gaps)])
         short = renyi < target
-        done = ((renyi - target).abs() <= tolerance) | (short & (log_theta >= _LOG_THETA_LIMIT))
-        tilt = _Tilt(log_theta, renyi, mass, ratios, done)
+        done = (renyi - target).abs() <= tolerance
+        if k < 1:
+            done |= short & (log_theta >= _LOG_THETA_LIMIT)
+        tilt = _Tilt(log_theta, renyi, log_mass, ratios, done)
         [left] = (~done).nonzero(as_tuple=True)
         if len(left) == 0:
             break
@@ -118,13 +121,14 @@ def _chi2_tilt(gaps: Tensor, weights: Tensor, target: float, scratch: Tensor) ->
 def _evaluate(
     gaps: Tensor, weights: Tensor, k: float, theta: Tensor, ratios: Tensor, scratch: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Write w into ``ratios``, and return R, dR / d ln theta and E_p[w]."""
-    if k == 1:
-        torch.mul(gaps, -theta[:, None], out=ratios).clamp_(min=-600).exp_()  # denormal numbers are very slow
-        mass = ratios @ weights
-        mean = torch.mul(ratios, gaps, out=scratch) @ weights / mass
-        variance = scratch.mul_(gaps) @ weights / mass - mean.square()
-        return -theta * mean - mass.log(), theta.square() * variance, mass
+    """Write w into ``ratios`` (for k = 1, a multiple of p w), and return R, dR / d ln theta and ln E_p[w]."""
+    if k == 1:  # in logarithms, since a tilt of e^-700 matters beside a weight as small
+        top = torch.mul(gaps, -theta[:, None], out=ratios).add_(weights.log()).amax(-1)
+        mass = ratios.sub_(top[:, None]).clamp_(min=-600).exp_().sum(-1)  # denormal numbers are very slow
+        mean = torch.mul(ratios, gaps, out=scratch).sum(-1) / mass
+        variance = scratch.mul_(gaps).sum(-1) / mass - mean.square()
+        log_mass = top + mass.log()
+        return -theta * mean - log_mass, theta.square() * variance, log_mass
 
     base = torch.mul(gaps, ((1 - k) * theta)[:, None], out=scratch).add_(1)
     if k > 1:
@@ -134,9 +138,10 @@ def _evaluate(
     else:
         torch.pow(base, 1 / (k - 1), out=ratios)
     mass = ratios @ weights
+    log_mass = mass.log()
     if k == 0:
-        renyi = mass.log() + base.log_() @ weights
-        return renyi, torch.square(ratios, out=scratch) @ weights / mass - mass, mass
+        renyi = log_mass + base.log_() @ weights
+        return renyi, torch.square(ratios, out=scratch) @ weights / mass - mass, log_mass
     above = base.mul_(ratios) @ weights  # E[w z]
     below = torch.div(ratios, base.clamp_(min=TINY), out=scratch).mul_(ratios) @ weights  # E[w / z]
-    return (above.log() - k * mass.log()) / (k * (k - 1)), (below / mass - mass / above) / (k - 1) ** 2, mass
+    return (above.log() - k * log_mass) / (k * (k - 1)), (below / mass - mass / above) / (k - 1) ** 2, log_mass

@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from phidro.divergences.base import Divergence
 from phidro.divergences.builtin import CressieRead, PowerDivergence, TotalVariation, as_divergence
-from phidro.divergences.checks import check_radius, normalize_weights
+from phidro.divergences.checks import as_numbers, check_radius, normalize_weights
 from phidro.divergences.general import solve_general
 from phidro.divergences.power import solve_power
 from phidro.divergences.rows import TINY, Solution, on_minimum
@@ -67,8 +67,7 @@ def worst_case(
     >>> round(worst_case([0, 1, 2, 3, 10], "tv", radius=1).value.item(), 9)
     0.4
     """
-    if not isinstance(values, Tensor):
-        values = torch.as_tensor(values, dtype=torch.float64)
+    values = as_numbers(values)
     if values.ndim == 0:
         raise ValueError("values is a single number; give one value per context in its last dimension.")
     reference = normalize_weights(weights, values.shape[-1], values.device)
@@ -81,8 +80,6 @@ def solve_worst_case(
     """``worst_case`` for arguments that are already checked: ``weights`` is a float64 distribution."""
     copies = values.element_size() / 8 * (1 if maximize else 2)
     require_memory(copies * values.numel(), f"The worst case of values of shape {tuple(values.shape)}", values.device)
-    if not values.is_floating_point():
-        values = values.double()
     if maximize:
         return WorstCase(*_Minimum.apply(values, weights, divergence, radius))
     value, adversary, lam, b = _Minimum.apply(-values, weights, divergence, radius)
@@ -148,7 +145,7 @@ def _solve_gaps(gaps: Tensor, weights: Tensor, divergence: Divergence, radius: f
     zeros = torch.zeros_like(gaps[:, 0])
     if radius == 0:
         return Solution(weights.expand_as(gaps).clone(), zeros + math.inf, gaps @ weights, zeros == 0)
-    [interior] = (~(_cost_of_minimum(gaps, weights, divergence) <= radius)).nonzero(as_tuple=True)
+    [interior] = (_cost_of_minimum(gaps, weights, divergence) > radius).nonzero(as_tuple=True)
     if len(interior) == len(gaps):
         return _solve_interior(gaps, weights, divergence, radius)
     solution = Solution(on_minimum(gaps, weights), zeros, zeros.clone(), zeros == 0)
@@ -163,7 +160,7 @@ def _cost_of_minimum(gaps: Tensor, weights: Tensor, divergence: Divergence) -> T
     outside = mask @ weights
     inside = mask.neg_().add_(1) @ weights
     gained = torch.where(inside > 0, inside * divergence.phi(1 / inside), divergence.slope_at_infinity)
-    return torch.where(outside > 0, gained + outside * divergence.phi_at_zero, 0.0)
+    return torch.where(outside > 0, gained + outside * divergence.phi_at_zero, 0.0).nan_to_num(math.inf, math.inf)
 
 
 def _solve_interior(gaps: Tensor, weights: Tensor, divergence: Divergence, radius: float) -> Solution:

@@ -14,6 +14,7 @@ def map_blocks(score: Callable[[Tensor], Tensor], x: Tensor, size: int) -> Tenso
     A row's score must depend on that row alone. Each block is then differentiated at once and its graph freed, so
     memory does not grow with the number of rows. Gradients flow to x only.
     """
+    x = as_floats(x)
     if x.requires_grad and torch.is_grad_enabled():
         return _Differentiated.apply(x, score, size)
     scores = x.new_empty(len(x))
@@ -41,6 +42,11 @@ class _Differentiated(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         [gradients] = ctx.saved_tensors
         return upstream[:, None] * gradients, None, None
+
+
+def as_floats(points: Tensor) -> Tensor:
+    """Return whole-number points as float64, so that results in their dtype are not truncated."""
+    return points if points.is_floating_point() else points.double()
 
 
 def block_entries(device: torch.device) -> int:

@@ -18,6 +18,8 @@ class Columns:
     def locate(cls, d_x: int, d_c: int, context_dims: Sequence[int] | None) -> Self:
         """Contexts are the last columns unless ``context_dims`` says otherwise; x fills the rest in order."""
         d = d_x + d_c
+        if isinstance(context_dims, int):
+            raise ValueError(f"context_dims must be a list of positions; give [{context_dims}].")
         dims = range(d_x, d) if context_dims is None else context_dims
         context = [int(dim) % d for dim in dims if -d <= dim < d]
         if not len(set(context)) == len(dims) == d_c:

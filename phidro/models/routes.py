@@ -51,13 +51,13 @@ class ContextPosterior:
             gp = StationaryGP.read(model) if posterior_transform is None else None
             if gp is None:
                 return GeneralRoute(model, columns, contexts.to(x.device), posterior_transform)
+            moved = contexts.to(gp.inputs.device, torch.float64, copy=True)
             if self._kept is not None:
                 kept_gp, kept_contexts, route = self._kept
-                if kept_contexts is contexts and route.columns == columns and kept_gp.same_as(gp):
+                if route.columns == columns and kept_gp.same_as(gp) and torch.equal(kept_contexts, moved):
                     return route
-            moved = contexts.to(gp.inputs.device)
             route = LowRankRoute.attempt(gp, columns, moved) or DirectRoute(gp, columns, moved)
-        self._kept = gp, contexts, route
+        self._kept = gp, moved, route
         return route
 
 

@@ -30,27 +30,32 @@ class Batch:
         """Add the first candidate that makes a new experiment, and return its position.
 
         If contexts are chosen, it gets the best one not yet used with it. ``context_scores(x)`` is -inf for a context
-        that must not be chosen.
+        that must not be chosen. If the environment sets them and every decision is taken, the least used is repeated:
+        in a new context it is a new experiment.
         """
+        repeats = []
         for position in range(len(candidates)):  # iterating over a tensor would first split it whole
             x = candidates[position]
             near = (self._taken.view(-1, len(x)) - x.cpu()).abs().amax(-1) < SAME_POINT
             used = [self._taken_contexts[index] for index in near.nonzero().flatten().tolist()]
-            context = None
             if self.choose_context and context_scores:
                 scores = context_scores(x).clone()
                 scores[[each for each in used if each is not None]] = -torch.inf
-                if not scores.max() > -torch.inf:
-                    continue
-                context = int(scores.argmax())
-            elif used:
-                continue
-            self.picks.append((x, context))
-            self.reserve(x, context)
-            return position
+                if scores.max() > -torch.inf:
+                    return self._add(candidates, position, int(scores.argmax()))
+            elif not used:
+                return self._add(candidates, position, None)
+            repeats.append(len(used))
+        if not self.choose_context:
+            return self._add(candidates, repeats.index(min(repeats)), None)
         if not self.picks:
             raise ValueError("No new experiment was found: every one is pending or has failed.")
         raise ValueError(f"Only {len(self.picks)} distinct experiments were found; ask for fewer.")
+
+    def _add(self, candidates: Tensor, position: int, context: int | None) -> int:
+        self.picks.append((candidates[position], context))
+        self.reserve(candidates[position], context)
+        return position
 
 
 def context_scorer(

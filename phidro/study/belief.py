@@ -12,6 +12,7 @@ from phidro.ambiguity import AmbiguitySet, PhiBall
 from phidro.models import ContextPosterior
 from phidro.study.failures import Cautious
 from phidro.study.method import Method
+from phidro.study.parameters import Categorical
 from phidro.study.search import ranked_candidates
 from phidro.study.space import Space
 from phidro.study.surrogate import Surrogate
@@ -40,7 +41,8 @@ class Belief:
         """Return allowed decisions, best first. ``believed`` is the surrogate behind the function, if not this one."""
         if len(self.failed):
             exact = acquisition.exact if isinstance(acquisition, DualUpperConfidenceBound) else acquisition
-            acquisition = Cautious(exact, self.surrogate.inputs[:, : self.space.width], self.failed)
+            n_numeric = sum(not isinstance(kind, Categorical) for kind in self.space.parameters.values())
+            acquisition = Cautious(exact, self.surrogate.inputs[:, : self.space.width], self.failed, n_numeric)
         known = (believed or self.surrogate).inputs[:, : self.space.width]
         return ranked_candidates(acquisition, self.space, known, self.method.raw_samples, self.method.num_restarts)
 

@@ -65,6 +65,20 @@ class Columns:
             raise ValueError(f"{spelling.shorten(text)!r} is not a number, {FAILED!r}, or empty for pending")
         return as_number(spelling.read_number(text, decimal))
 
+    def accepts(self, name: str, text: str) -> bool:
+        """Return whether a cell would be valid in a column."""
+        try:
+            self.value(name, text, decimal="," if "," in text else ".")
+        except ValueError:
+            return False
+        return True
+
+    def could_be_a_result(self, cells: Sequence[str]) -> bool:
+        """Return whether the cells, in any order, have a level of each category and enough numbers."""
+        numbers = sum(bool(spelling.readings(cell)) for cell in cells)
+        levels = all(any(map(levels.meanings, cells)) for levels in self._levels.values())
+        return levels and numbers >= len(self.numeric)
+
     def _level(self, name: str, text: str) -> str:
         levels = self._levels[name]
         meant = levels.meanings(text)

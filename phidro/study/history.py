@@ -75,7 +75,7 @@ class History:
 
     def _labelled(self, told: Rows) -> Iterator[tuple[Any, Mapping[str, Any]]]:
         if not isinstance(told, pd.DataFrame):
-            yield from enumerate([told] if isinstance(told, Mapping) else told)
+            yield from enumerate(map(dict, [told] if isinstance(told, Mapping | pd.Series) else told))
             return
         names = list(told.columns)
         for name in [*self._kinds, self._outcome]:

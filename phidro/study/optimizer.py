@@ -1,8 +1,8 @@
 """The ask/tell loop."""
 
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
 
@@ -12,21 +12,22 @@ from torch import Tensor
 
 from phidro.ambiguity import CoverDistribution, PhiBall, RadiusRule, as_radius_rule
 from phidro.divergences import Divergence, as_divergence
+from phidro.seeding import derive_seed, seeded
 from phidro.study.belief import Belief
 from phidro.study.constraints import ConstrainedSpace, LinearConstraint
 from phidro.study.history import History, Rows
 from phidro.study.method import Method
-from phidro.study.parameters import Parameter
+from phidro.study.parameters import Parameter, Real
 from phidro.study.planning import Unfinished, blind_batch, guided_batch
 from phidro.study.recommendation import Recommendation, Sweep, assess
 from phidro.study.reference import (
     GivenReference,
+    KernelDensity,
     ObservedReference,
     WeightedContexts,
     given_contexts,
     observed_contexts,
 )
-from phidro.study.seeding import derive_seed, seeded
 from phidro.study.space import Row, Space
 from phidro.study.surrogate import Fitter
 
@@ -86,6 +87,15 @@ class Optimizer:
         for name, count, least in [*counts, ("refit_every", refit_every, 1)]:
             if not (isinstance(count, Integral) and count >= least):
                 raise ValueError(f"{name} must be a whole number >= {least}, got {count!r}.")
+        for name, flag in [("maximize", maximize), ("choose_context", choose_context)]:
+            if flag not in (True, False):
+                raise ValueError(f"{name} must be True or False, got {flag!r}.")
+        if isinstance(reference, str):
+            raise ValueError(
+                f"reference is {reference!r}; for observed contexts give None, SlidingWindow or KernelDensity."
+            )
+        if isinstance(reference, KernelDensity) and not any(isinstance(kind, Real) for kind in contexts.values()):
+            raise ValueError("A kernel density needs a real context; use the observed contexts as they are.")
         if choose_context and isinstance(reference, ObservedReference):
             raise ValueError(
                 "choose_context=True needs a reference list or distribution: contexts that the optimizer picked say "
@@ -204,8 +214,13 @@ class Optimizer:
                 raise ValueError("Give at least one decision and one radius.")
             return Sweep(rows, list(radii), belief.worst_cases(self._encode(rows), radii).tolist())
 
-    def _seeded(self, rows: list[Row]) -> AbstractContextManager[None]:
-        return seeded(derive_seed(self._seed, len(rows)), self._device)
+    @contextmanager
+    def _seeded(self, rows: list[Row]) -> Iterator[None]:
+        with (
+            seeded(derive_seed(self._seed, len(rows)), self._device),
+            torch.inference_mode(False),
+        ):  # fits need gradients
+            yield
 
     def _encode(self, rows: list[Row]) -> Tensor:
         return self._decisions.encode(rows).to(self._device)

@@ -58,7 +58,8 @@ def guided_batch(
     while True:
         candidates = belief.ranked(method.acquisition(surrogate.model, ambiguity), surrogate)
         if not choose_context:
-            candidates = _near_last(candidates, [x for x, _, repeatable in unfinished if not repeatable])
+            taken = [x for x, _, repeatable in unfinished if not repeatable] + [x for x, _ in batch.picks]
+            candidates = _near_last(candidates, taken)
         batch.add_first_new(candidates, context_scorer(method.context, surrogate.model, ball))
         if len(batch.picks) == n:
             return batch
@@ -78,7 +79,7 @@ def _near_last(candidates: Tensor, taken: list[Tensor]) -> Tensor:
     """Move to the back those candidates that, once rounded, could be one of the decisions taken."""
     if not taken:
         return candidates
-    near = torch.cdist(candidates, torch.stack(taken), p=torch.inf).amin(-1) <= ROUNDING
+    near = torch.cdist(candidates, torch.stack(taken), p=torch.inf).amin(-1) <= 2 * ROUNDING
     return torch.cat([candidates[~near], candidates[near]])
 
 

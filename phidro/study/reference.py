@@ -97,10 +97,6 @@ def _smooth(rows: list[Row], space: Space, bandwidth: float | None, n: int, seed
     """Return at least n quasi-random samples of the density estimate, equally many around each row."""
     kinds = {name: kind for name, kind in space.parameters.items() if isinstance(kind, Real)}
     reals = Space(kinds)
-    if reals.width == 0:
-        raise ValueError(
-            "KernelDensity needs a Real context; leave reference out to use the observed ones as they are."
-        )
     if bandwidth is None:
         bandwidth = (4 / ((reals.width + 2) * len(rows))) ** (1 / (reals.width + 4))
     copies = -(-n // len(rows))

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.distributions import Distribution, Independent, MultivariateNormal
 from torch.quasirandom import SobolEngine
 
+from phidro.seeding import seeded
 from phidro.study.parameters import Categorical, Integer, Parameter
-from phidro.study.seeding import seeded
 from phidro.study.space import Row, Space
 
 _MOST_CLIPPED = 0.25  # beyond this share, a wrong unit is likelier than a tail

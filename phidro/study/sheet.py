@@ -5,6 +5,7 @@ Rows are numbered as in a spreadsheet. Below ``Sheet.read``, each ``ValueError``
 
 import csv
 import io
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -120,13 +121,18 @@ def _records(grid: Grid, top: int, delimiter: str, columns: Columns) -> tuple[He
     header, records = _header(top, grid[top], columns), {}
     assert header is not None
     usual_width = mode(len(cells) for number, cells in grid.items() if number >= top)
+    has_points = any("." in header.record(cells)[name] for cells in grid.values() for name in columns.numeric)
     for number, cells in grid.items():
         if number < top:
-            _check_title(number, header.record(cells), columns)
+            _check_title(number, delimiter.join(cells), header.record(cells), columns)
         elif repeated := _header(number, cells, columns):
             header = repeated
         else:
-            _check_width(number, cells, header, usual_width if delimiter == "," else len(cells), columns)
+            # Where no number shows a decimal point, a surplus cell may come from a decimal comma.
+            may_be_split = not has_points and re.search(r"(^|,)[+-]?\d+,\d+(,|$)", ",".join(cells))
+            _check_width(
+                number, cells, header, len(cells) if delimiter != "," else 0 if may_be_split else usual_width, columns
+            )
             if any((record := header.record(cells)).values()):
                 records[number] = record
             if len(records) > MAX_ROWS:
@@ -134,14 +140,16 @@ def _records(grid: Grid, top: int, delimiter: str, columns: Columns) -> tuple[He
     return header, records
 
 
-def _check_title(number: int, record: dict[str, str], columns: Columns) -> None:
-    """Refuse an experiment that would be taken for a title, as after sorting the header in with the rows."""
-    try:
-        for name in columns.parameters:
-            columns.value(name, record[name], decimal="," if "," in record[name] else ".")
-    except ValueError:
-        return
-    raise ValueError(f"row {number}: this experiment is above the header; move it below")
+def _check_title(number: int, line: str, record: dict[str, str], columns: Columns) -> None:
+    """Refuse data that would be taken for a title: a sorted sheet, or an earlier table that is laid out differently."""
+    for delimiter in _USUAL_DECIMAL:
+        cells = [spelling.tidy(cell).strip('"') for cell in line.split(delimiter)]
+        if len(found := columns.found_in(cells)) > len(columns.kinds) / 2:
+            missing = [name for name in columns.kinds if name not in found]
+            cause = f"has no column {missing[0]!r}" if missing else "has another delimiter than the one below"
+            raise ValueError(f"row {number}: this header {cause}")
+        if columns.could_be_a_result(cells) or all(columns.accepts(name, record[name]) for name in columns.parameters):
+            raise ValueError(f"row {number}: this experiment is above the header; move it below")
 
 
 def _check_width(number: int, cells: list[str], header: Header, widest: int, columns: Columns) -> None:

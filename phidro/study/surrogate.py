@@ -10,8 +10,8 @@ from botorch.models.model import Model
 from torch import Tensor
 
 from phidro.memory import require_memory
+from phidro.seeding import derive_seed, seeded
 from phidro.study.method import Method
-from phidro.study.seeding import derive_seed, seeded
 
 
 @dataclass(frozen=True)

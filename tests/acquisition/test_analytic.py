@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from botorch.models import SingleTaskGP
@@ -56,3 +58,9 @@ def test_gradient_is_finite_where_the_variance_vanishes():
 def test_a_negative_beta_is_refused():
     with pytest.raises(ValueError, match="beta must be"):
         phidro.RobustUpperConfidenceBound(make_gp(), BALL, beta=-1)
+
+
+@pytest.mark.parametrize("cls", [*CLASSES, partial(phidro.RobustThompsonSampling, seed=0)])
+def test_whole_number_candidates_score_as_their_floats_do(cls):
+    acqf, X = cls(make_gp(), BALL), torch.tensor([[[0, 1]], [[1, 0]]])
+    assert torch.equal(acqf(X), acqf(X.double()))

@@ -1,5 +1,6 @@
 import pickle
 
+import pandas as pd
 import pytest
 import torch
 
@@ -38,3 +39,8 @@ def test_bad_contexts_say_what_to_change(contexts, message):
 def test_values_must_be_one_per_context():
     with pytest.raises(ValueError, match="there are 3 contexts"):
         phidro.PhiBall(torch.zeros(3, 1), "kl", 0.1).worst_case(torch.zeros(3, 2))
+
+
+def test_pandas_and_plain_lists_are_taken_as_numbers():
+    ball = phidro.PhiBall(pd.DataFrame({"c": [1, 2]}), "kl", 0, weights=pd.Series([3, 1], index=["a", "b"]))
+    assert ball.worst_case([0, 4]).value == 1

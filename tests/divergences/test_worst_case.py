@@ -96,6 +96,13 @@ def test_chi2_moves_mass_to_a_minimum_of_weight_1e_minus_18():
     assert result.value.item() == pytest.approx(1 - 1e-3, abs=1e-10)
 
 
+def test_kl_is_right_for_density_weights_that_underflow():
+    # Tilting N(0, 1) by c² gives N(0, v), whose divergence is (v - 1 - ln v) / 2.
+    contexts = torch.linspace(-40, 40, 161, dtype=torch.float64)
+    variance = -phidro.worst_case(-(contexts**2), "kl", 1.0, (-(contexts**2) / 2).exp()).value.item()
+    assert (variance - 1 - math.log(variance)) / 2 == pytest.approx(1, abs=1e-8)
+
+
 @pytest.mark.parametrize("radius", [0.01, 0.3])
 def test_jensen_shannon_matches_a_convex_solver(radius):
     values, p = [3.0, -1.0, 0.5, 2.0, -2.0], double([0.4, 0.1, 0.2, 0.3, 0.0]).numpy()

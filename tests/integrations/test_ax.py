@@ -10,7 +10,7 @@ import pytest
 pytest.importorskip("ax")
 
 from ax.api.client import Client
-from ax.api.configs import ChoiceParameterConfig, RangeParameterConfig
+from ax.api.configs import ChoiceParameterConfig, DerivedParameterConfig, RangeParameterConfig
 from ax.exceptions.core import DataRequiredError, UnsupportedError
 
 import phidro
@@ -258,3 +258,13 @@ def test_a_recommendation_that_cannot_be_made_says_why():
     client.configure_generation_strategy()
     with pytest.raises(UnsupportedError, match="configure_robust_strategy"):
         best_robust_arm(client)
+
+
+def test_a_stepped_context_and_a_parameter_derived_from_it():
+    stepped = RangeParameterConfig(name="c", bounds=(0, 1), parameter_type="float", step_size=0.1)
+    parameters = [real("x"), stepped, DerivedParameterConfig(name="d", expression_str="1 - c", parameter_type="float")]
+    client = make_client(None, parameters=parameters, grid={}, contexts={"c": [0.3, 0.7]}, weights=None)
+    for _ in range(4):
+        [(index, point)] = client.get_next_trials(1).items()
+        client.complete_trial(index, {"y": point["x"]})
+    assert list(best_robust_arm(client).parameters) == ["x"]

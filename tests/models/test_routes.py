@@ -170,6 +170,7 @@ def test_a_changed_model_or_ball_is_never_answered_from_the_cache():
         lambda: model.train_targets.neg_(),
         lambda: model.load_state_dict(make_gp(noise=0.3).state_dict()),
         lambda: setattr(acqf, "ball", phidro.PhiBall(CONTEXTS / 2, "chi2", 0.5)),
+        lambda: acqf.ball.contexts.add_(0.3),
         lambda: setattr(acqf, "model", make_gp(covar_module=MaternKernel())),
     ]
     for change in changes:

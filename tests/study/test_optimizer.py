@@ -144,6 +144,22 @@ def test_a_covering_radius_counts_the_contexts_that_have_not_occurred_yet():
     assert optimizer.radius == pytest.approx(math.sqrt(2 / 50 * math.log((2**6 - 2) / 0.1)))
 
 
+def test_one_failure_does_not_ban_the_best_level():
+    optimizer = make(parameters={"k": Categorical(list("ABC")), "x": Real(0, 1)}, n_initial=6)
+    optimizer.tell([{"k": k, "x": x, "c": x, "y": x} for k in "AB" for x in (0.1, 0.4, 0.7, 1.0)])
+    optimizer.tell([{"k": "C", "x": 0.2, "y": "failed"}])
+    drive(optimizer, lambda row: row["x"] + 5 * (row["k"] == "C"), 8)
+    assert optimizer.recommend().parameters["k"] == "C"
+
+
+def test_a_batch_stays_apart_once_rounded_and_a_small_space_repeats_evenly():
+    optimizer = make()
+    optimizer.tell(grid_rows())
+    with torch.inference_mode():
+        assert np.diff(sorted(row["x"] for row in optimizer.ask(5))).min() > 0.02
+    assert sorted(row["x"] for row in make(parameters={"x": Integer(0, 2)}).ask(6)) == [0, 0, 1, 1, 2, 2]
+
+
 def test_a_failed_fit_warns_and_the_run_goes_on():
     def fail(model):
         raise ModelFittingError("no luck")
@@ -178,6 +194,9 @@ def test_a_bad_row_is_named_and_nothing_is_recorded(row, message):
         (lambda: make(outcome="x"), "named apart"),
         (lambda: make(radius=-1), "radius"),
         (lambda: make(divergence="tv", radius="distribution:0.95"), "Real context"),
+        (lambda: make(maximize="false"), "True or False"),
+        (lambda: make(reference="kde"), "KernelDensity"),
+        (lambda: make(reference=phidro.KernelDensity(), contexts={"c": Integer(0, 3)}), "real context"),
         (lambda: make(seed=-1), "seed must be"),
         (lambda: make(parameters={"x": (0, 1)}), "give a phidro.Real"),
         (lambda: make().ask(0), "n must be"),

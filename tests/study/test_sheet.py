@@ -124,3 +124,17 @@ def test_a_written_number_reads_back_exactly_whatever_the_file_says_of_its_marks
     ]
     for mark in ".,":
         assert [read_number(write_number(number, mark), None) for number in numbers] == numbers
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN + GERMAN + GERMAN, "row 1: this header has another delimiter"),
+        ("id,gas,speed,heat,cost (EUR)\n1,CO,3,2,1\n" + HEADER + "CO,4,,\n", "row 1: this header has no column 'cost'"),
+        ("1;CO;3;2,5;1\n" + CLEAN, "row 1: this experiment is above the header"),
+        ("gas,speed,heat,cost,notes\nCO,1,2,5,7,\nCO,1,3,5,8,\n", "row 2: the header has 5 cells but this row has 6"),
+    ],
+)
+def test_an_earlier_table_or_a_split_number_is_never_passed_over(read, text, message):
+    with pytest.raises(ValueError, match=message):
+        read(text)

@@ -9,18 +9,18 @@ from botorch.acquisition import AcquisitionFunction
 from botorch.acquisition.objective import PosteriorTransform
 from botorch.exceptions import UnsupportedError
 from botorch.models.model import Model
-from botorch.utils.sampling import manual_seed
 from botorch.utils.transforms import t_batch_mode_transform
-from numpy.random import SeedSequence
 from torch import Tensor
 
 from phidro.acquisition.sampled.paths import Path, draw_path
 from phidro.ambiguity import AmbiguitySet
 from phidro.models import map_blocks
+from phidro.models.blocks import as_floats
 from phidro.models.columns import Columns
 from phidro.models.robust.adversary import check_directions, transformed
 from phidro.models.robust.parts import check_model, split
 from phidro.models.robust.snapshot import Snapshot
+from phidro.seeding import derive_seed, seeded
 
 
 class RobustThompsonSampling(AcquisitionFunction):
@@ -69,7 +69,7 @@ class RobustThompsonSampling(AcquisitionFunction):
             raise UnsupportedError(
                 f"X has q = {X.shape[-2]}, but each Thompson sample is maximised on its own; pass sequential=True."
             )
-        x = X.flatten(0, -2)
+        x = as_floats(X).flatten(0, -2)
         columns = Columns.locate(x.shape[-1], self.ball.contexts.shape[-1], self.context_dims)
         paths = self._paths(columns, x)
         size = min(path.block_size for path in paths)
@@ -86,9 +86,9 @@ class RobustThompsonSampling(AcquisitionFunction):
         n_pending, contexts = 0 if self.X_pending is None else self.X_pending.shape[-2], self.ball.contexts
         question = (self.model, contexts, self.seed, n_pending, columns, x.dtype, x.device)
         if self._drawn is None or not self._drawn[0].matches(*question):
-            seed = int(SeedSequence([self.seed, n_pending]).generate_state(1)[0])
+            seed = derive_seed(self.seed, n_pending)
             # Tensors made in inference mode could not take part in a later gradient.
-            with torch.inference_mode(False), torch.no_grad(), manual_seed(seed):
+            with torch.inference_mode(False), torch.no_grad(), seeded(seed, x.device):
                 paths = [draw_path(part, columns, x, contexts.to(x.device)) for part in split(self.model, columns)]
             self._drawn = Snapshot(*question), paths
         return self._drawn[1]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ax.adapter.torch import TorchAdapter
 from ax.api.client import Client
+from ax.core.parameter import DerivedParameter
 from ax.core.types import TParameterization
 from ax.exceptions.core import DataRequiredError, UnsupportedError
 from botorch.utils.multi_objective.pareto import is_non_dominated
@@ -65,9 +66,12 @@ def _undominated(client: Client) -> list[RobustArm]:
 
     signs = goals.rows.gather(0, (goals.rows != 0).int().argmax(0, keepdim=True))[0].sign()
     posterior = GoalModel(model, ball, context_dims, signs.diag()).posterior(points[best])
+    undecided = node.ball.contexts.keys() | {
+        name for name, each in _derived(client).items() if node.ball.contexts.keys() & each.parameter_names_to_weights
+    }
     return [
         RobustArm(
-            {name: value for name, value in tried[row].items() if name not in node.ball.contexts},
+            {name: value for name, value in tried[row].items() if name not in undecided},
             _in_user_units(client, adapter, signs, mean, variance),
             trial_indices[row],
         )
@@ -90,14 +94,21 @@ def _fitted(client: Client) -> tuple[RobustNode, TorchAdapter]:
 def _tried(client: Client, adapter: TorchAdapter, node: RobustNode) -> tuple[list[TParameterization], list[int]]:
     """Return each distinct decision that has data and is in the search space, in the first context, and its trial."""
     experiment, points, trial_indices = client._experiment, [], []
+    derived = _derived(client)
     for trial_index, arm_name in adapter.get_training_data(filter_in_design=True).arm_data.index:
         point = {**experiment.arms_by_name[arm_name].parameters, **node.ball.rows[0]}
+        point |= {name: each.compute(point) for name, each in derived.items()}
         if point not in points and experiment.search_space.check_membership(point):
             points.append(point)
             trial_indices.append(int(trial_index))
     if not points:
         raise DataRequiredError("No decision tried so far lies within the search space.")
     return points, trial_indices
+
+
+def _derived(client: Client) -> dict[str, DerivedParameter]:
+    parameters = client._experiment.search_space.parameters
+    return {name: each for name, each in parameters.items() if isinstance(each, DerivedParameter)}
 
 
 def _in_user_units(

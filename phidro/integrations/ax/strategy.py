@@ -1,5 +1,6 @@
 """Setting up a client."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -7,6 +8,7 @@ import pandas as pd
 from ax.adapter.registry import Generators
 from ax.api.client import Client
 from ax.core.experiment_status import ExperimentStatus
+from ax.core.parameter import ChoiceParameter, Parameter
 from ax.core.trial_status import TrialStatus
 from ax.core.types import TParamValue
 from ax.generation_strategy.generation_node import GenerationNode
@@ -56,6 +58,8 @@ def configure_robust_strategy(
         columns = {str(name): values for name, values in pd.DataFrame(contexts).to_dict("list").items()}
     except ValueError as error:
         raise ValueError(f"contexts is not a table ({error}); give equally long lists of values, by name.") from None
+    parameters = client._experiment.search_space.parameters
+    columns = {name: [_on_grid(value, parameters.get(name)) for value in values] for name, values in columns.items()}
     listed = None if weights is None else np.asarray(weights, dtype=float).tolist()
     ball = NamedBall(columns, divergence, check_radius(radius), listed)
     ball.check(client._experiment.search_space)
@@ -83,3 +87,10 @@ def _sobol_node(budget: int, seed: int | None) -> GenerationNode:
         transition_criteria=[started, observed],
         suggested_experiment_status=ExperimentStatus.INITIALIZATION,
     )
+
+
+def _on_grid(value: TParamValue, parameter: Parameter | None) -> TParamValue:
+    """Return a stepped parameter's own spelling of a value, such as 0.30000000000000004 for 0.3."""
+    if isinstance(value, float) and isinstance(parameter, ChoiceParameter):
+        return next((each for each in parameter.values if isinstance(each, float) and math.isclose(each, value)), value)
+    return value

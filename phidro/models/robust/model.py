@@ -11,6 +11,7 @@ from botorch.utils.transforms import is_ensemble
 from torch import Tensor
 
 from phidro.ambiguity import AmbiguitySet
+from phidro.models.blocks import as_floats
 from phidro.models.columns import Columns
 from phidro.models.robust.adversary import Adversary, check_directions
 from phidro.models.robust.choice import Sources
@@ -73,7 +74,7 @@ class RobustModel(Model):
             raise UnsupportedError("A robust value is never observed, so it has no observation noise; pass False.")
         if X.ndim < 2 or X.numel() == 0:
             raise ValueError(f"X has shape {tuple(X.shape)}; give at least one point, as batch x q x d_x.")
-        contexts = self.ball.contexts
+        X, contexts = as_floats(X), self.ball.contexts
         columns = Columns.locate(X.shape[-1], contexts.shape[-1], self.context_dims)
         if self._sources is None or not self._sources.suit(self.model, contexts, columns, X):
             self._sources = Sources(self.model, contexts, columns, X)
