@@ -1,4 +1,4 @@
-"""Methods that differ from the default in one part, for alternatives.yaml and alternatives_context.yaml."""
+"""Methods that differ from a built-in one in one part, for the configs in this folder."""
 
 from functools import partial
 
@@ -9,6 +9,7 @@ from gpytorch.kernels import MaternKernel
 from torch import Tensor
 
 import phidro
+from phidro.bench.closed_forms import ClosedForm
 from phidro.models import ContextPosterior
 from phidro.study.method import by_chance, default_gp
 
@@ -42,6 +43,7 @@ def _most_feared(model: SingleTaskGP, ball: phidro.PhiBall, x: Tensor) -> Tensor
 beta_4 = phidro.Method(acquisition=partial(phidro.RobustAverageConfidenceBound, beta=4.0))
 beta_half = phidro.Method(acquisition=partial(phidro.RobustAverageConfidenceBound, beta=0.5))
 pointwise = phidro.Method(acquisition=partial(phidro.RobustUpperConfidenceBound, beta=1.5))
+closed_form = phidro.Method(acquisition=partial(ClosedForm, beta=1.5), criterion=partial(ClosedForm, beta=0))
 thompson = phidro.Method(acquisition=phidro.RobustThompsonSampling)
 noisy_improvement = phidro.Method(acquisition=_noisy_improvement, raw_samples=128, num_restarts=4)
 matern = phidro.Method(model=_matern_gp)
