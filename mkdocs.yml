@@ -19,7 +19,6 @@ nav:
   - API reference: api.md
   - Citing: citing.md
   - Contributing: contributing.md
-exclude_docs: tables/
 validation:
   omitted_files: warn
   anchors: warn

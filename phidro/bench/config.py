@@ -14,7 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from phidro.ambiguity import as_radius_rule
+from phidro.ambiguity import CoverDistribution, CoverValue, as_radius_rule
 from phidro.divergences import as_divergence
 from phidro.documents import Document
 from phidro.study.reference import ObservedReference, named_reference
@@ -116,6 +116,9 @@ class Config(Document):
                 raise ValueError(f"the problems of method {method.name!r} must be some of {problems}")
         if self.evaluation.radius is None and isinstance(self.radius, str):
             raise ValueError("radius is a rule, so give evaluation.radius: regret needs one fixed ball")
+        rules = [as_radius_rule(self.radius if each.radius is None else each.radius) for each in self.methods]
+        if self.reference == "known" and any(isinstance(rule, CoverValue | CoverDistribution) for rule in rules):
+            raise ValueError("a covering radius needs a sample behind the reference; set 'reference: observed'")
         if self.choose_context and self.reference != "known":
             raise ValueError("choose_context needs 'reference: known'")
         return self

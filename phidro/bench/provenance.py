@@ -10,8 +10,14 @@ from typing import Any
 import torch
 
 
+def resolve_device(device: str) -> str:
+    """Return what ``auto`` means on this machine."""
+    return device if device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+
+
 def provenance(device: str) -> dict[str, Any]:
     """Return the versions, the commit of a checkout of phidro, and the device."""
+    device = resolve_device(device)
     packages = ["phidro", "torch", "botorch", "gpytorch", "scipy", "numpy"]
     return {
         "versions": {"python": platform.python_version()} | {package: version(package) for package in packages},

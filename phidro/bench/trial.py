@@ -13,6 +13,7 @@ import torch
 from phidro.bench.config import Config, MethodEntry
 from phidro.bench.environment import Environment, Replay
 from phidro.bench.problem import as_columns
+from phidro.bench.provenance import resolve_device
 from phidro.seeding import derive_seed
 from phidro.study import Method, Optimizer
 
@@ -92,5 +93,5 @@ class Trial:
             n_contexts=config.contexts,
             refit_every=config.refit_every,
             method=self.method,
-            device=self.device,
+            device=resolve_device(self.device),
         )

@@ -49,6 +49,8 @@ class GreedyPolicy:
             design = self._space.spread(1)[0]
             self._example = Observation(design, self._model.simulate(self._model.prior.sample(3), design[None])[0][0])
             self._trail = [Posterior.from_prior(self._model, particles)]  # after each step of the latest history
+            # A criterion that cannot take particles must say so before an experiment is spent.
+            criterion(self._trail[0].as_distribution(), likelihood, design[None], samples=Samples(16, 16, 2), seed=0)
         self._decisions: dict[str, Tensor] = {}
 
     def __call__(self, history: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
@@ -124,7 +126,7 @@ class AdaptiveDesign:
 
     @property
     def posterior(self) -> Particles:
-        """The current belief. It can serve as the prior of any function in this package."""
+        """The current belief. It can serve as the prior of any criterion but the gain about a target."""
         return self.policy.posterior(self.history)
 
     def ask(self) -> Tensor:

@@ -102,7 +102,8 @@ def estimate(
         unfinished = result.stderr > aim
         biased = unfinished & (result.upper - result.lower > result.noise.clamp(min=2.5 * aim))
         biased, unfinished = (flags.reshape(len(designs), -1).any(-1) for flags in (biased, unfinished))
-        remedies = (biased, _less_biased, _ENOUGH_FOR_BIAS), (unfinished & ~biased, _less_noisy, _ENOUGH_FOR_NOISE)
+        curable = biased & (not model.prior.used_up(sizes.inner))
+        remedies = (curable, _less_biased, _ENOUGH_FOR_BIAS), (unfinished & ~biased, _less_noisy, _ENOUGH_FOR_NOISE)
         for chosen, enlarge, enough in remedies:
             if chosen.any() and work < enough and sizes.replicates * sizes.inner < _MAX_DRAWS:
                 better = refine(designs[chosen], enlarge(sizes, model))

@@ -61,12 +61,14 @@ class Model:
         self.meter.work += batch.numel() * 6 * (theta.shape[-1] + distribution.event_shape.numel())
         if distribution.batch_shape == batch:
             return distribution
-        if distribution.batch_shape == design.shape[:-1]:  # the outcome does not depend on theta
-            return distribution.expand(batch)
+        if distribution.batch_shape == design.shape[:-1]:  # it ignores theta, or has reduced over the wrong axes
+            y, other = distribution.sample(), self.likelihood(self.prior.example.to(theta).expand(*batch, -1), design)
+            if torch.equal(distribution.log_prob(y), other.log_prob(y)):
+                return distribution.expand(batch)
         raise ValueError(
             f"The likelihood has batch shape {tuple(distribution.batch_shape)}, but theta {tuple(theta.shape)} and "
             f"design {tuple(design.shape)} call for {tuple(batch)}. Index them as theta[..., i] and design[..., j], "
-            "and wrap a vector of observations in Independent(..., 1)."
+            "reduce with dim=-1, and wrap a vector of observations in Independent(..., 1)."
         )
 
     def log_likelihood(self, y: Tensor, theta: Tensor, design: Tensor) -> Tensor:

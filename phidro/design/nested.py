@@ -29,6 +29,7 @@ class Trials(NamedTuple):
     pilot: Tensor | None  # (c, m, p), a third sample that guides proposals; None turns them off
     log_weights: Tensor  # (m,)
     example: Tensor | None = None  # some outcomes, unless they are known to be continuous
+    importance: Tensor | float = 1.0  # (c, n), if `truth` was not drawn from the prior itself
 
 
 def listed_outcomes(model: Model, trials: Trials) -> Tensor | None:
@@ -45,7 +46,7 @@ def average_posteriors(model: Model, trials: Trials) -> tuple[Tensor, Posteriors
     if (y := listed_outcomes(model, trials)) is None:
         y, _ = model.simulate(trials.truth, trials.design[:, None], trials.noise)
         own, other = infer(model, trials, y)
-        return sample_weights(y, own.log_evidence), own, other
+        return trials.importance * sample_weights(y, own.log_evidence), own, other
     own, other = infer_listed(model, trials, y)
     return own.log_evidence.softmax(-1), own, other
 

@@ -42,7 +42,8 @@ def factorize(model: Model, target: list[int], nuisance: list[int]) -> Model:
             return factorize(base, target, nuisance)
     raise ValueError(
         f"The gain about a target needs the prior of the other parameters given it, which is unknown for a "
-        f"{type(prior).__name__}; use an Independent or Gaussian prior, and transform theta inside the likelihood."
+        f"{type(prior).__name__}; use an Independent or Gaussian prior, and transform theta inside the likelihood. "
+        "In an adaptive design, whose posterior is made of particles, use expected_posterior_variance with the target."
     )
 
 
@@ -70,7 +71,7 @@ def nuisance_posteriors(
         samples = rest(trials.own, rows), rest(trials.other, rows), pilot
         parts.append(infer(told, Trials(given[rows], truth[rows], None, *samples, trials.log_weights), outcomes[rows]))
     own, other = (Posteriors(*(x[:, 0].unflatten(0, (c, n)) for x in join(side))) for side in zip(*parts, strict=True))
-    return sample_weights(y, own.log_evidence), own, other
+    return trials.importance * sample_weights(y, own.log_evidence), own, other
 
 
 class _Marginal(Distribution):

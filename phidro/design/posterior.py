@@ -39,8 +39,11 @@ class Posterior:
         return cls(model, (), theta, theta.new_zeros(particles, dtype=torch.float64))
 
     def as_distribution(self) -> Particles:
+        finite = self.model.prior.finite
         order = self.theta[:, 0].argsort()  # evenly spread picks then cover the first parameter evenly
-        return Particles(self.theta[order], self.log_weights[order].softmax(0))
+        return Particles(
+            self.theta[order], self.log_weights[order].softmax(0), sampled=finite is None or finite.sampled
+        )
 
     @torch.no_grad()
     def update(self, observation: Observation) -> "Posterior":

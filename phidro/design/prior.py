@@ -16,12 +16,16 @@ _MAX_POOL = 2**21
 
 
 class Particles(Distribution):
-    """A distribution on the rows of `atoms` (n, p), with relative `weights` (n,); equal if none are given."""
+    """A distribution on the rows of `atoms` (n, p), with relative `weights` (n,); equal if none are given.
+
+    Set `sampled` if the atoms are only a sample of the distribution, so that estimates report what they cannot resolve.
+    """
 
     arg_constraints: ClassVar[dict] = {}  # type: ignore[misc]
     support = constraints.real_vector
 
-    def __init__(self, atoms: Tensor, weights: Tensor | None = None) -> None:
+    def __init__(self, atoms: Tensor, weights: Tensor | None = None, sampled: bool = False) -> None:
+        atoms, self.sampled = torch.as_tensor(atoms), sampled
         if atoms.ndim != 2 or not len(atoms):
             raise ValueError(f"atoms has shape {tuple(atoms.shape)}; give one row of parameters per particle, (n, p).")
         weights = torch.ones(len(atoms)) if weights is None else torch.as_tensor(weights)
@@ -41,11 +45,24 @@ class Particles(Distribution):
 
     def pick(self, uniform: Tensor) -> Tensor:
         """Map uniform numbers (...) to atoms (..., p) through the cumulative weights."""
-        index = torch.searchsorted(self.weights.cumsum(0), uniform.to(self.weights).contiguous(), right=True)
-        return self.atoms[index.clamp(max=len(self.atoms) - 1)]
+        return self.atoms[self._index(uniform)]
+
+    def pick_evenly(self, uniform: Tensor) -> tuple[Tensor, Tensor]:
+        """As `pick`, but half of the time all possible atoms are equally likely. Also return importance weights."""
+        flattened = Particles(self.atoms, self.weights + self.weights.sign() / self.weights.sign().sum())
+        index = flattened._index(uniform)
+        return self.atoms[index], (self.weights / flattened.weights).nan_to_num()[index]
+
+    def halves(self) -> tuple["Particles", "Particles"]:
+        """Return two samples that share no atom."""
+        return Particles(self.atoms[::2], self.weights[::2]), Particles(self.atoms[1::2], self.weights[1::2])
 
     def sample(self, sample_shape: torch.Size | list[int] | tuple[int, ...] = ()) -> Tensor:
         return self.pick(torch.rand(sample_shape, dtype=torch.float64))
+
+    def _index(self, uniform: Tensor) -> Tensor:
+        index = torch.searchsorted(self.weights.cumsum(0), uniform.to(self.weights).contiguous(), right=True)
+        return index.clamp(max=len(self.atoms) - 1)
 
     def _average(self, values: Tensor) -> Tensor:
         return (self.weights @ values.double()).to(torch.result_type(values, 1.0))
@@ -97,6 +114,10 @@ class Prior:
         if atoms is None or defined_by(self.distribution, "log_prob") is Distribution:
             return None
         return Particles(atoms.reshape(-1, self.size), log_density(self.distribution, atoms).detach().softmax(0))
+
+    def used_up(self, draws: int) -> bool:
+        """Whether the prior is only a sample, and more draws than these would add nothing."""
+        return self.finite is not None and self.finite.sampled and len(self.finite.atoms) <= draws
 
     @cached_property
     def continuous(self) -> bool:

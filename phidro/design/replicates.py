@@ -56,16 +56,22 @@ def replicate(statistic: Statistic, model: Model, designs: Tensor, sizes: Sample
     def draw() -> Tensor:
         return prior.draw(shifted(net[:, : prior.size], copies)).to(device)
 
-    own = draw()
-    truth, pilot = own[:, : sizes.outer], None
-    if prior.finite is not None and len(prior.finite.atoms) <= sizes.inner:
-        own = other = prior.finite.atoms.to(device).expand(copies, -1, -1)
-        log_weights = prior.finite.weights.to(device).log()
-    else:
+    own, pilot, importance, finite = draw(), None, None, prior.finite
+    truth = own[:, : sizes.outer]
+    log_weights = torch.full((sizes.inner,), -math.log(sizes.inner), dtype=torch.float64, device=device)
+    if finite is None or len(finite.atoms) > sizes.inner:
         other = draw()
-        log_weights = torch.full((sizes.inner,), -math.log(sizes.inner), dtype=torch.float64, device=device)
         if sizes.proposal and prior.continuous:
             pilot = draw()
+    elif finite.sampled:  # summing over a sample as if it were exact would hide all that it misses
+        own, other = (half.pick(shifted(net[:, :1], copies)[..., 0]).to(device) for half in finite.halves())
+        truth = own[:, : sizes.outer]
+    else:
+        own = other = finite.atoms.to(device).expand(copies, -1, -1)
+        log_weights = finite.weights.to(device).log()
+        if ((finite.weights > 0) & (finite.weights < 1 / sizes.outer)).any():  # a rare atom can dominate a variance
+            picked = finite.pick_evenly(shifted(net[: sizes.outer, :1], copies)[..., 0])
+            truth, importance = (part.to(device) for part in picked)
 
     def run(index: Tensor) -> Bracket:
         copy, inner = index // len(designs), own[index // len(designs)]
@@ -78,6 +84,7 @@ def replicate(statistic: Statistic, model: Model, designs: Tensor, sizes: Sample
             pilot=None if pilot is None else pilot[copy],
             log_weights=log_weights,
             example=example,
+            importance=1.0 if importance is None else importance[copy],
         )
         return _with_slope(statistic, model, trials)
 

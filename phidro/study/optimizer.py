@@ -119,6 +119,8 @@ class Optimizer:
         )
         self._fitter = Fitter(self._method, self._decisions.width, maximize, refit_every, self._seed)
         self._history = History(self._decisions, self._contexts, outcome)
+        if not observed:
+            self._ball()  # a rule that does not suit the reference says so before any experiment is run
 
     @property
     def history(self) -> pd.DataFrame:

@@ -28,4 +28,5 @@ def _dawdle(model, ball):
 
 
 broken = phidro.Method(acquisition=_fail)
+fatal = phidro.Method(fit=lambda model: os._exit(137))
 slow = phidro.Method(acquisition=_dawdle)

@@ -120,6 +120,13 @@ def test_a_failed_run_stops_no_other_is_listed_and_is_tried_again(tmp_path, monk
     assert "left out" not in (tmp_path / "out/summary.md").read_text()
 
 
+def test_a_run_that_kills_its_process_stops_no_other(tmp_path):
+    outcome = run(tmp_path, "--jobs", "2", methods=[{"name": "fatal", "use": f"{OWN}:fatal"}, "random"], seeds=1)
+    assert outcome.exit_code == 1
+    assert "fatal, seed 0: The run's process died" in outcome.stderr
+    assert set(results(tmp_path)["method"]) == {"random"}
+
+
 def test_a_damaged_run_is_named(tmp_path):
     run(tmp_path, methods=["random"], seeds=1)
     [path] = tmp_path.glob("out/runs/*.csv")

@@ -1,11 +1,22 @@
 import math
+from functools import partial
 
 import pytest
 import torch
 from scipy import stats
 from torch.distributions import Bernoulli, Beta, Binomial, Categorical, Independent, Normal, Uniform
 
-from phidro.design import AdaptiveDesign, GreedyPolicy, evaluate_policy, fixed_policy, random_policy
+from phidro.design import (
+    AdaptiveDesign,
+    GreedyPolicy,
+    Particles,
+    UnresolvedWarning,
+    evaluate_policy,
+    expected_information_gain,
+    expected_posterior_variance,
+    fixed_policy,
+    random_policy,
+)
 from phidro.design.model import Model
 from phidro.design.policies import _contrast, _roll_out
 from phidro.design.prior import Prior
@@ -146,3 +157,38 @@ def test_greedy_sensors_beat_random_ones_which_match_their_table():
     assert random.stderr < 0.2
     assert greedy.lower > random.upper + 1
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_gain_beyond_what_the_particles_resolve_is_flagged():
+    def likelihood(theta, design):
+        return Independent(Normal(theta, design), 1)
+
+    experiment = AdaptiveDesign(standard_normal(6), likelihood, candidates=[[1.0]], particles=512)
+    experiment.tell([1.0], [0.0] * 6)  # leaves N(0, I / 2)
+    with pytest.warns(UnresolvedWarning):
+        gain = expected_information_gain(experiment.posterior, likelihood, [0.1])
+    assert not gain.converged
+    assert gain.lower < 3 * math.log(1 + 0.5 / 0.01) < gain.upper
+
+
+def test_a_criterion_that_cannot_take_particles_is_refused_before_any_experiment():
+    about_one = partial(expected_information_gain, target=[0])
+    with pytest.raises(ValueError, match="expected_posterior_variance"):
+        AdaptiveDesign(standard_normal(2), projection, candidates=[[1.0, 0.0]], criterion=about_one)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rare_hypotheses_count_in_the_expected_variance(seed):
+    # Each pair of atoms is told from the other pair, and not at all within itself.
+    prior = Particles([[0.0], [1.0], [1000.0], [1100.0]], [0.49995, 0.49995, 5e-5, 5e-5])
+    variance = expected_posterior_variance(
+        prior, lambda t, d: Normal(d[..., 0] * (t[..., 0] > 9), 1.0), [99.0], seed=seed
+    )
+    assert variance.value.item() == pytest.approx(0.9999 * 0.25 + 1e-4 * 2500, rel=0.03)
+
+
+def test_a_likelihood_that_reduces_over_every_axis_is_refused_but_one_that_ignores_theta_is_not():
+    with pytest.raises(ValueError, match="dim=-1"):
+        expected_information_gain(standard_normal(2), lambda theta, d: Normal(theta.mean() * d[..., 0], 1.0), [1.0])
+    gain = expected_information_gain(standard_normal(2), lambda theta, d: Normal(d[..., 0], 1.0), [1.0])
+    assert gain.value.item() == pytest.approx(0, abs=1e-9)

@@ -197,6 +197,7 @@ def test_a_bad_row_is_named_and_nothing_is_recorded(row, message):
         (lambda: make(maximize="false"), "True or False"),
         (lambda: make(reference="kde"), "KernelDensity"),
         (lambda: make(reference=phidro.KernelDensity(), contexts={"c": Integer(0, 3)}), "real context"),
+        (lambda: make(divergence="tv", radius="distribution:0.95", reference=LEVELS), "given outright"),
         (lambda: make(seed=-1), "seed must be"),
         (lambda: make(parameters={"x": (0, 1)}), "give a phidro.Real"),
         (lambda: make().ask(0), "n must be"),
