@@ -32,15 +32,15 @@ def normalize_weights(weights: Tensor | Sequence[float] | None, n: int, device: 
         raise ValueError("There are no contexts; give at least one.")
     if weights is None:
         return torch.full((n,), 1 / n, dtype=torch.float64, device=device)
-    weights = as_numbers(weights).detach().to(device, torch.float64)
-    if weights.ndim != 1:
-        raise ValueError(f"weights has shape {tuple(weights.shape)}; give a vector with one weight per context.")
-    if len(weights) != n:
-        raise ValueError(f"weights has {len(weights)} entries but there are {n} contexts; give one weight per context.")
-    smallest, largest = torch.stack(weights.aminmax()).tolist()
+    given = as_numbers(weights).detach().to(device, torch.float64)
+    if given.ndim != 1:
+        raise ValueError(f"weights has shape {tuple(given.shape)}; give a vector with one weight per context.")
+    if len(given) != n:
+        raise ValueError(f"weights has {len(given)} entries but there are {n} contexts; give one weight per context.")
+    smallest, largest = torch.stack(given.aminmax()).tolist()
     if not (smallest >= 0 and largest < torch.inf):
         raise ValueError("weights has a negative, infinite or NaN entry; give finite weights >= 0.")
     if largest == 0:
         raise ValueError("weights are all zero; give at least one context a positive weight.")
-    weights = weights / largest
-    return weights / weights.sum()
+    relative = given / largest
+    return relative / relative.sum()

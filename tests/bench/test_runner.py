@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -160,3 +161,12 @@ def test_a_dask_cluster_finishes_every_run_after_losing_a_worker(tmp_path):
             assert far.wait(180) == 0
     run(tmp_path / "near", **slow)
     assert same_results(tmp_path / "far", tmp_path / "near")
+
+
+def test_a_stored_config_and_folder_of_format_1_still_open_whole(tmp_path):
+    shutil.copytree(Path(__file__).parent / "format_1", tmp_path, dirs_exist_ok=True)
+    stored = pd.read_csv(tmp_path / "out/runs/branin,random,0.csv")
+    assert (
+        CliRunner().invoke(app, ["run", str(tmp_path / "config.yaml"), "--out", str(tmp_path / "out")]).exit_code == 0
+    )
+    pd.testing.assert_frame_equal(results(tmp_path), stored)
