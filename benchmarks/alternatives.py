@@ -11,7 +11,7 @@ from torch import Tensor
 import phidro
 from phidro.bench.closed_forms import ClosedForm
 from phidro.models import ContextPosterior
-from phidro.study.method import by_chance, default_gp
+from phidro.study.method import by_chance, default_acquisition, default_gp
 
 
 def _matern_gp(inputs: Tensor, outcomes: Tensor, d_x: int) -> SingleTaskGP:
@@ -40,8 +40,9 @@ def _most_feared(model: SingleTaskGP, ball: phidro.PhiBall, x: Tensor) -> Tensor
     return (ball.worst_case(mean[0]).weights + ball.weights) * torch.sqrt(variance[0].abs())
 
 
-beta_4 = phidro.Method(acquisition=partial(phidro.RobustAverageConfidenceBound, beta=4.0))
-beta_half = phidro.Method(acquisition=partial(phidro.RobustAverageConfidenceBound, beta=0.5))
+beta_4 = phidro.Method(acquisition=partial(default_acquisition, beta=4.0))
+beta_half = phidro.Method(acquisition=partial(default_acquisition, beta=0.5))
+no_curiosity = phidro.Method(acquisition=phidro.RobustAverageConfidenceBound)
 pointwise = phidro.Method(acquisition=partial(phidro.RobustUpperConfidenceBound, beta=1.5))
 closed_form = phidro.Method(acquisition=partial(ClosedForm, beta=1.5), criterion=partial(ClosedForm, beta=0))
 thompson = phidro.Method(acquisition=phidro.RobustThompsonSampling)

@@ -4,6 +4,7 @@ methods:
   - phidro
   - {name: beta 0.5, use: "alternatives:beta_half"}
   - {name: beta 4, use: "alternatives:beta_4"}
+  - {name: no curiosity, use: "alternatives:no_curiosity"}
   - {name: pointwise, use: "alternatives:pointwise"}
   - {name: Thompson, use: "alternatives:thompson"}
   - {name: qLogNEI, use: "alternatives:noisy_improvement"}

@@ -1,9 +1,10 @@
-# The default choice of context beside two others, on seeds that no shipped config uses.
+# The default choice of context beside two others, and two other acquisitions, on seeds that no shipped config uses.
 problems: [suzuki]
 methods:
   - phidro
   - {name: random context, use: "alternatives:random_context"}
   - {name: feared context, use: "alternatives:feared_context"}
+  - {name: no curiosity, use: "alternatives:no_curiosity"}
   - {name: pointwise beta 4, use: pointwise}
 radius: 1
 choose_context: true

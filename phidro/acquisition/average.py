@@ -1,5 +1,6 @@
 """A confidence bound on the worst-case average, in place of the worst-case average of confidence bounds."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,11 +16,16 @@ from phidro.models import Route
 
 
 class RobustAverageConfidenceBound(ContextAcquisition):
-    """q.mu + sqrt(beta) sqrt(q' Sigma q), where q is the worst case of the posterior mean mu(x, .).
+    """q.mu + sqrt(beta) s + curiosity ln(s), where q is the worst case of the mean mu(x, .) and s^2 = q' Sigma q.
 
-    rho(f) <= q.f for every q in the ball, so this bounds the robust value from above. The pointwise bound adds up
-    errors in different contexts that average out, and this one does not, so it wastes fewer experiments. The model's
-    posterior must be Gaussian. The other arguments are those of ``ContextAcquisition``.
+    rho(f) <= q.f for every q in the ball, so the first two terms bound the robust value from above. The pointwise bound
+    adds up errors in different contexts that average out, and this one does not, so it wastes fewer experiments.
+
+    The last term is off by default. Once s is tiny, a bound repeats its best decision and learns nothing more about
+    where the peak lies. ``curiosity`` is what a nat of entropy in q.f is worth, in the outcome's units. It moves such
+    experiments onto the peak's slopes, at a cost of about half its value each.
+
+    The model's posterior must be Gaussian. The other arguments are those of ``ContextAcquisition``.
     """
 
     def __init__(
@@ -30,15 +36,18 @@ class RobustAverageConfidenceBound(ContextAcquisition):
         context_dims: Sequence[int] | None = None,
         maximize: bool = True,
         posterior_transform: PosteriorTransform | None = None,
+        curiosity: float = 0.0,
     ) -> None:
         super().__init__(model, ball, context_dims, maximize, posterior_transform)
-        self.beta = check_beta(beta)
+        if not 0 <= curiosity < math.inf:
+            raise ValueError(f"curiosity must be a finite number >= 0, got {curiosity}; 0 gives the plain bound.")
+        self.beta, self.curiosity = check_beta(beta), float(curiosity)
 
     def score(self, route: Route, x: Tensor) -> Tensor:
         mean = self.optimistic_values(route, x, beta=0)
         weights = _WorstWeights.apply(mean, self.ball)
         deviation = standard_deviation(route.variance_of_average(x, weights))
-        return (weights.detach() * mean).sum(-1) + self.beta**0.5 * deviation
+        return (weights.detach() * mean).sum(-1) + self.beta**0.5 * deviation + self.curiosity * deviation.log()
 
 
 class _WorstWeights(torch.autograd.Function):

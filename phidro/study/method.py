@@ -8,6 +8,7 @@ import torch
 from botorch.acquisition import AcquisitionFunction
 from botorch.models import SingleTaskGP
 from botorch.models.model import Model
+from botorch.sampling.pathwise.utils import get_train_targets
 from gpytorch.constraints import GreaterThan, Interval
 from gpytorch.kernels import RBFKernel, ScaleKernel
 from gpytorch.likelihoods import GaussianLikelihood
@@ -42,6 +43,12 @@ def default_gp(inputs: Tensor, outcomes: Tensor, d_x: int) -> Model:
         noise_prior=LogNormalPrior(-2.0, 2.0), noise_constraint=GreaterThan(1e-6, transform=None, initial_value=1e-2)
     )
     return SingleTaskGP(inputs, outcomes, likelihood=likelihood, covar_module=kernel, outcome_transform=None)
+
+
+def default_acquisition(model: Model, ball: AmbiguitySet, beta: float = 1.5) -> AcquisitionFunction:
+    """The bound on the average. Its curiosity fades, so that n experiments pay of the order of sqrt(n) for it."""
+    n = get_train_targets(model).numel()
+    return RobustAverageConfidenceBound(model, ball, beta, curiosity=0.3 / math.sqrt(n))
 
 
 def same_ball(ball: PhiBall, n_observations: int) -> AmbiguitySet:
@@ -80,7 +87,7 @@ class Method:
     model: Callable[[Tensor, Tensor, int], Model] = default_gp
     fit: Callable[[Model], object] = fit_hyperparameters
     ambiguity: Callable[[PhiBall, int], AmbiguitySet] = same_ball
-    acquisition: Callable[[Model, AmbiguitySet], AcquisitionFunction] | None = RobustAverageConfidenceBound
+    acquisition: Callable[[Model, AmbiguitySet], AcquisitionFunction] | None = default_acquisition
     context: Callable[[Model, PhiBall, Tensor], Tensor] = most_uncertain
     criterion: Callable[[Model, AmbiguitySet], AcquisitionFunction] = RobustPosteriorMean
     raw_samples: int = 512

@@ -24,11 +24,28 @@ def test_it_is_the_quantile_of_the_worst_case_average_and_so_bounds_the_robust_v
     assert (ball.worst_case(samples).value <= bound).double().mean() > 0.8413
 
 
+def test_curiosity_prices_the_entropy_of_the_worst_case_average():
+    model, ball, X = make_gp(n=15), phidro.PhiBall(CONTEXTS, "chi2", 0.5, WEIGHTS), rand(2, 1, 2, seed=1)
+    plain, curious = (phidro.RobustAverageConfidenceBound(model, ball, curiosity=price)(X) for price in (0, 0.2))
+    posterior = model.posterior(torch.cat([X.expand(2, 40, 2), CONTEXTS.expand(2, 40, 1)], -1)).mvn
+    weights = ball.worst_case(posterior.mean).weights
+    variance = torch.einsum("bi,bij,bj->b", weights, posterior.covariance_matrix, weights)
+    entropy = torch.distributions.Normal(0, variance.sqrt()).entropy()
+    assert (curious - plain).diff().item() == pytest.approx(0.2 * entropy.diff().item(), abs=1e-8)
+
+
+@pytest.mark.parametrize("curiosity", [-1, float("nan"), float("inf")])
+def test_a_bad_curiosity_is_refused(curiosity):
+    with pytest.raises(ValueError, match="curiosity must be"):
+        phidro.RobustAverageConfidenceBound(make_gp(), phidro.PhiBall(CONTEXTS, "chi2", 0.5), curiosity=curiosity)
+
+
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("radius", [0, 1e-4, 0.5, 50])
 @pytest.mark.parametrize("options", [dict, lambda: {"covar_module": MaternKernel()}], ids=["rbf", "matern"])
 def test_gradient_matches_finite_differences(name, radius, options):
-    acqf = phidro.RobustAverageConfidenceBound(make_gp(**options()), phidro.PhiBall(CONTEXTS, name, radius, WEIGHTS))
+    ball = phidro.PhiBall(CONTEXTS, name, radius, WEIGHTS)
+    acqf = phidro.RobustAverageConfidenceBound(make_gp(**options()), ball, curiosity=0.1)
     assert torch.autograd.gradcheck(acqf, rand(3, 1, 2, seed=1).requires_grad_(), atol=1e-5, rtol=1e-4)
 
 
