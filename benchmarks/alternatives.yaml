@@ -14,6 +14,6 @@ radius: 1
 noise: 0.01
 initial: 10
 steps: 50
-seeds: [100, 101, 102]
+seeds: [100, 101, 102, 103, 104, 105]
 refit_every: 3
 checkpoint_every: 50
