@@ -6,7 +6,6 @@ radius: 1
 contexts: 1024
 noise: 0.01
 initial: 10
-steps: 30
-seeds: 5
+steps: 80
+seeds: 10
 refit_every: 3
-checkpoint_every: 15
