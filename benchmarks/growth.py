@@ -56,7 +56,7 @@ def main() -> None:
             took, peak = pool.apply(measure, (large, True, gradient))
             print(f"RBF, {large}, gradient={gradient}: {took:.2f} s, {peak:.0f} MB")
     panels[0, 0].set(ylabel="Seconds")
-    panels[1, 0].set(ylabel="Peak memory of the process, MB", ylim=(0, None))
+    panels[1, 0].set(ylabel="Peak process memory, MB", ylim=(0, 1.1 * panels[1, 0].get_ylim()[1]))
     panels[0, 0].legend(frameon=False)
     for axes in panels.flat:
         axes.grid(alpha=0.25)

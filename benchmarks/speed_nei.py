@@ -81,8 +81,8 @@ def time_route(problem: Problem, build: Callable[[], AcquisitionFunction], devic
         acquisition(problem.candidates[:1])  # draws the base samples
         return acquisition
 
-    building, acquisition = seconds(ready, 1, device)
-    evaluating = min(seconds(partial(problem.evaluate, acquisition, size), 1, device)[0] for size in (4, 16, 64))
+    building, acquisition = seconds(ready, 3, device)
+    evaluating = min(seconds(partial(problem.evaluate, acquisition, size), 3, device)[0] for size in (4, 16, 64))
     return {
         "build": building,
         "evaluate": evaluating,

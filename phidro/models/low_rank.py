@@ -34,7 +34,8 @@ class LowRankRoute:
         self.origin, self.lengths = gp.origin[columns.decision], gp.lengths[columns.decision]
         self.whitening, self.mean_weights = gp.whitening, (self.at_training * gp.alpha).T
         per_candidate = max(self.at_contexts.shape[1], n_train * max(len(basis), len(columns.decision)))
-        self.block_size = max(block_entries(basis.device) // per_candidate, 1)
+        sharing = min(len(basis) // 2 + 1, 8)  # once U outgrows the cache, each pass over it should serve several
+        self.block_size = max(block_entries(basis.device) // per_candidate, sharing)
 
     @classmethod
     def attempt(cls, gp: StationaryGP, columns: Columns, contexts: Tensor) -> Self | None:

@@ -77,12 +77,13 @@ class ProductSource:
         explained, remainder = _next_rows(factor, torch.cat([self.inputs, shared]), own)
         own_rows = torch.cat([explained, remainder], dim=-1).flatten(0, 1)
 
-        at_shared, at_own = [], []
-        for coefficients, normals in zip(self._coefficients(common), by_row.split(self.block_size), strict=True):
+        at_shared, at_own = shared.new_empty(len(common), n_shared, self.n_per_row), []  # no gradient reaches the first
+        blocks = self._coefficients(common), by_row.split(self.block_size), at_shared.split(self.block_size)
+        for coefficients, normals, block in zip(*blocks, strict=True):
             coefficients = torch.cat([coefficients, normals.mT], dim=-1)  # (s, r, N + P + q)
-            at_shared.append((coefficients[..., : len(factor)] @ shared_rows.T).mT)
+            block.copy_((coefficients[..., : len(factor)] @ shared_rows.T).mT.detach())
             at_own.append((coefficients @ own_rows.T).mT)
-        return torch.cat(at_shared)[:, None, None], torch.cat(at_own).unflatten(1, (n_batches, 1, q))
+        return at_shared[:, None, None], torch.cat(at_own).unflatten(1, (n_batches, 1, q))
 
     def outcomes(self, drawn: Tensor) -> Tensor:
         values = (drawn @ self.at_contexts).add_(self.gp.level)[..., None]
