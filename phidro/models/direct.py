@@ -25,14 +25,15 @@ class DirectRoute:
     def __init__(self, gp: StationaryGP, columns: Columns, contexts: Tensor) -> None:
         self.gp, self.columns = gp, columns
         n, n_train, d_x = len(contexts), len(gp.inputs), len(columns.decision)
-        require_memory(n * (4 * d_x + 16), f"One candidate in {n:,} contexts", contexts.device)
+        sharing = max(32 // (d_x + 3), 1)  # even in very many contexts, a few candidates share their distances
+        require_memory(sharing * n * (4 * d_x + 16), f"Scoring candidates in {n:,} contexts", contexts.device)
         self.contexts = gp.scaled(contexts, columns.context)
         self.inputs, self.training_contexts = gp.inputs[:, columns.decision], gp.inputs[:, columns.context]
         self.origin, self.lengths = gp.origin[columns.decision], gp.lengths[columns.decision]
         self.whitening, self.alpha = gp.whitening, gp.alpha
         entries = block_entries(contexts.device)
         self.tile_points = max(entries // 4 // n_train, 256)  # fewer rows would starve the matrix product
-        self.block_size = max(entries // max(n, n_train) // max(d_x, 1), 1)
+        self.block_size = max(entries // max(n, n_train) // max(d_x, 1), sharing)
 
     def mean(self, x: Tensor) -> Tensor:
         return self._moments(x, with_variance=False)[0]
