@@ -19,7 +19,7 @@ class RobustAverageConfidenceBound(ContextAcquisition):
     """q.mu + sqrt(beta) s + curiosity ln(s), where q is the worst case of the mean mu(x, .) and s^2 = q' Sigma q.
 
     rho(f) <= q.f for every q in the ball, so the first two terms bound the robust value from above. The pointwise bound
-    adds up errors in different contexts that average out, and this one does not, so it wastes fewer experiments.
+    adds up errors in different contexts that average out, and this one does not, so it is usually tighter.
 
     The last term is off by default. Once s is tiny, a bound repeats its best decision and learns nothing more about
     where the peak lies. ``curiosity`` is what a nat of entropy in q.f is worth, in the outcome's units. It moves such

@@ -8,7 +8,6 @@ import torch
 from botorch.acquisition import AcquisitionFunction
 from botorch.models import SingleTaskGP
 from botorch.models.model import Model
-from botorch.sampling.pathwise.utils import get_train_targets
 from gpytorch.constraints import GreaterThan, Interval
 from gpytorch.kernels import RBFKernel, ScaleKernel
 from gpytorch.likelihoods import GaussianLikelihood
@@ -46,8 +45,12 @@ def default_gp(inputs: Tensor, outcomes: Tensor, d_x: int) -> Model:
 
 
 def default_acquisition(model: Model, ball: AmbiguitySet, beta: float = 1.5) -> AcquisitionFunction:
-    """The bound on the average. Its curiosity fades, so that n experiments pay of the order of sqrt(n) for it."""
-    n = get_train_targets(model).numel()
+    """The bound on the average. Its curiosity fades, so that n experiments pay of the order of sqrt(n) for it.
+
+    n is read from the GP within the model, however that is wrapped. A model with no GP gets the plain bound.
+    """
+    held = (getattr(part, "train_targets", None) for part in model.modules())
+    n = max((targets.shape[-1] for targets in held if isinstance(targets, Tensor)), default=math.inf)
     return RobustAverageConfidenceBound(model, ball, beta, curiosity=0.3 / math.sqrt(n))
 
 

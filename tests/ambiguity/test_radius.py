@@ -6,7 +6,7 @@ import pytest
 import scipy.stats
 import torch
 
-from benchmarks import coverage as benchmark
+from benchmarks import radius_coverage as benchmark
 from phidro import CoverDistribution, CoverValue, DecayingRadius, Divergence, PaperSchedule, worst_case
 from phidro.ambiguity import ConstantRadius, as_radius_rule, coverage
 from phidro.divergences import as_divergence

@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 import torch
 from botorch.exceptions import ModelFittingError
+from botorch.models import ModelListGP
 
 import phidro
 from phidro import Categorical, Integer, Method, Optimizer, Real
+from phidro.study.method import default_gp
 
 LEVELS = [{"c": c} for c in (0.0, 0.25, 0.5, 0.75, 1.0)]
 
@@ -232,3 +234,12 @@ def test_the_default_locates_a_quiet_peak_better_than_a_bound_that_keeps_repeati
     plain = Method(acquisition=phidro.RobustAverageConfidenceBound)
     ours, theirs = (sum(squared_miss(method, seed) for seed in range(4)) for method in (Method(), plain))
     assert ours < theirs / 2
+
+
+def test_the_default_acquisition_gives_the_same_suggestion_for_a_gp_inside_another_model():
+    def unfitted(model):
+        optimizer = make(method=Method(model=model, fit=lambda model: None))
+        optimizer.tell(grid_rows()[::7])
+        return optimizer.ask()[0]["x"]
+
+    assert unfitted(lambda *data: ModelListGP(default_gp(*data))) == pytest.approx(unfitted(default_gp), abs=1e-4)

@@ -134,7 +134,7 @@ class RobustPosterior(Posterior):
         question, last = (self.adversary, self.adversary.transform, x), self.sources.last
         if last is None or not (last[0].matches(*question) and all(map(torch.equal, last[1], drawn))):
             # The samples are large and no one else holds them, so they need no copy.
-            last = self.sources.last = Snapshot(*question), drawn, self._worst_cases(drawn, x)
+            last = self.sources.last = Snapshot(*question), [*map(Tensor.detach, drawn)], self._worst_cases(drawn, x)
         return last[2]
 
     def _worst_cases(self, drawn: Sequence[Tensor], x: Tensor) -> Tensor:
