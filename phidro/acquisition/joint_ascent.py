@@ -12,7 +12,7 @@ from torch import Tensor
 
 from phidro.acquisition.dual import DualUpperConfidenceBound
 from phidro.acquisition.joint_objective import JointObjective
-from phidro.acquisition.starts import select_starts
+from phidro.acquisition.starts import APART, select_starts
 from phidro.models.blocks import as_floats
 
 LinearConstraint = tuple[Tensor, Tensor, float]
@@ -178,6 +178,6 @@ def _scipy_round(
             inequality_constraints=in_unit_cube(inequalities),
             equality_constraints=in_unit_cube(equalities),
             fixed_features={column: z[:, column] for column in held},
-            options={"maxiter": 200, "ftol": 1e-9} if inequalities or equalities else {"maxiter": 200},
+            options={"maxiter": 200, **APART} | ({"ftol": 1e-9} if inequalities or equalities else {}),
         )
     return ascended[:, 0].detach()

@@ -8,12 +8,14 @@ from botorch.generation import gen_candidates_scipy
 from torch import Tensor
 
 from phidro.acquisition import ContextAcquisition, DualUpperConfidenceBound, ascend_dual, select_starts
+from phidro.acquisition.starts import APART
 from phidro.study.constraints import ConstrainedSpace
 from phidro.study.space import Space
 
 _ENUMERATED = 4096  # a finite space up to this size is scored whole
 _ALTERNATIONS = 3
 _DISCRETE_STEPS = 20
+_SMALLEST_GAIN = 1e9 * torch.finfo(torch.float64).eps  # 2e-7 standard deviations of the outcome
 
 
 def ranked_candidates(
@@ -63,7 +65,7 @@ def _ascend(acquisition: AcquisitionFunction, points: Tensor, held: list[int]) -
             acquisition.pinned(points) if isinstance(acquisition, ContextAcquisition) else acquisition,
             *bounds,
             fixed_features={column: points[:, column] for column in held},
-            options={"maxiter": 100, "factr": 1e9},  # stops at gains of 2e-7 standard deviations of the outcome
+            options={"maxiter": 100, "ftol": _SMALLEST_GAIN, "factr": None, **APART},
         )
     return ascended[:, 0].detach()
 

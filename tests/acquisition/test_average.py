@@ -52,7 +52,8 @@ def test_gradient_matches_finite_differences(name, radius, options):
 def test_gradient_matches_finite_differences_for_an_mmd_ball():
     pytest.importorskip("cvxpy")
     acqf = phidro.RobustAverageConfidenceBound(make_gp(), phidro.MMDBall(CONTEXTS[::4], 0.2, lengthscale=0.1))
-    assert torch.autograd.gradcheck(acqf, rand(3, 1, 2, seed=1).requires_grad_(), eps=1e-4, atol=0.02, rtol=0.02)
+    # A shorter step would measure the convex solver's own error.
+    assert torch.autograd.gradcheck(acqf, rand(3, 1, 2, seed=1).requires_grad_(), eps=3e-3, atol=0.01, rtol=0.01)
 
 
 def test_gradient_is_zero_far_from_the_data_where_the_mean_is_flat():

@@ -243,3 +243,14 @@ def test_the_default_acquisition_gives_the_same_suggestion_for_a_gp_inside_anoth
         return optimizer.ask()[0]["x"]
 
     assert unfitted(lambda *data: ModelListGP(default_gp(*data))) == pytest.approx(unfitted(default_gp), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "method", [Method(), Method(acquisition=phidro.DualUpperConfidenceBound)], ids=["bound", "dual"]
+)
+def test_a_mixed_search_agrees_on_a_scipy_whose_restarts_botorch_cannot_run_in_step(method, monkeypatch):
+    optimizer = make(parameters={"x": Real(0, 1), "k": Categorical(["a", "b"])}, method=method)
+    optimizer.tell([row | {"k": k, "y": row["y"] + (k == "b")} for k in "ab" for row in grid_rows()[::2]])
+    [in_step] = optimizer.ask()
+    monkeypatch.setattr("botorch.generation.gen.get_reasons_against_fast_path", lambda **_: ["an unknown SciPy"])
+    assert optimizer.ask() == [{"x": pytest.approx(in_step["x"], abs=1e-3), "k": in_step["k"]}]
