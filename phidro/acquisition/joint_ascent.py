@@ -168,6 +168,7 @@ def _scipy_round(
                 scaled.append((indices, slopes / size, rest / size))
         return scaled
 
+    tolerance = {"ftol": 1e-9} if inequalities or equalities else {}
     # BoTorch warns of each line search that ends at a kink; such a search has done its job.
     with warnings.catch_warnings(record=True), torch.enable_grad():
         ascended, _ = gen_candidates_scipy(
@@ -178,6 +179,6 @@ def _scipy_round(
             inequality_constraints=in_unit_cube(inequalities),
             equality_constraints=in_unit_cube(equalities),
             fixed_features={column: z[:, column] for column in held},
-            options={"maxiter": 200, **APART} | ({"ftol": 1e-9} if inequalities or equalities else {}),
+            options={"maxiter": 200} | tolerance | (APART if held else {}),
         )
     return ascended[:, 0].detach()
