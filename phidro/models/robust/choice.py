@@ -1,7 +1,5 @@
 """Choosing how to sample each part of a model."""
 
-from collections.abc import Sequence
-
 import torch
 from botorch.models.ensemble import EnsembleModel
 from botorch.models.model import Model
@@ -28,7 +26,7 @@ class Sources:
             distinct = contexts.new_tensor(list(positions), device=x.device)
             self.parts = [_choose(part, columns, distinct, x.flatten(0, -2)[:1]) for part in split(model, columns)]
         self._snapshot = Snapshot(model, contexts, columns, x.dtype, x.device)
-        self.last: tuple[Snapshot, Sequence[Tensor], Tensor] | None = None  # shared rows, samples, robust values
+        self.last: tuple[Snapshot, Tensor] | None = None  # the robust values of the latest shared rows
 
     def suit(self, model: Model, contexts: Tensor, columns: Columns, x: Tensor) -> bool:
         """Return whether these are still the sources for the given arguments."""

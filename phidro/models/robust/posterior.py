@@ -131,11 +131,10 @@ class RobustPosterior(Posterior):
     @torch.no_grad()
     def _shared_worst_cases(self, drawn: Sequence[Tensor], x: Tensor) -> Tensor:
         """An optimiser asks about the same baseline at every step, so the last answer is kept."""
-        question, last = (self.adversary, self.adversary.transform, x), self.sources.last
-        if last is None or not (last[0].matches(*question) and all(map(torch.equal, last[1], drawn))):
-            # The samples are large and no one else holds them, so they need no copy.
-            last = self.sources.last = Snapshot(*question), [*map(Tensor.detach, drawn)], self._worst_cases(drawn, x)
-        return last[2]
+        question = (self.adversary, self.adversary.transform, x)
+        if self.sources.last is None or not self.sources.last[0].matches(*question, *drawn):
+            self.sources.last = Snapshot(*question, uncopied=drawn), self._worst_cases(drawn, x)
+        return self.sources.last[1]
 
     def _worst_cases(self, drawn: Sequence[Tensor], x: Tensor) -> Tensor:
         """Expand a few samples at a time to all the contexts, so that those never fill the memory."""

@@ -1,6 +1,6 @@
 """Telling whether the inputs of a kept result have changed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -8,10 +8,14 @@ from torch.nn import Module
 
 
 class Snapshot:
-    """A copy of modules, tensors and immutable settings. Compares by value: parameters can change without a trace."""
+    """A copy of modules, tensors and immutable settings. Compares by value: parameters can change without a trace.
 
-    def __init__(self, *things: object) -> None:
+    ``uncopied`` tensors, which nothing will change, are kept as they are. They come last in a call of ``matches``.
+    """
+
+    def __init__(self, *things: object, uncopied: Sequence[Tensor] = ()) -> None:
         self._state = [item.detach().clone() if isinstance(item, Tensor) else item for item in _state(things)]
+        self._state += [tensor.detach() for tensor in uncopied]
 
     def matches(self, *things: object) -> bool:
         """Return whether all are as they were, down to a model's submodules, settings and training data."""
