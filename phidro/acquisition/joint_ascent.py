@@ -1,21 +1,19 @@
 """Gradient ascent on the dual in (x, lam, b) together."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import torch
-from botorch.generation import gen_candidates_scipy
 from botorch.optim.parameter_constraints import evaluate_feasibility
 from botorch.utils.sampling import draw_sobol_samples, get_polytope_samples
 from torch import Tensor
 
 from phidro.acquisition.dual import DualUpperConfidenceBound
 from phidro.acquisition.joint_objective import JointObjective
-from phidro.acquisition.starts import APART, select_starts
+from phidro.acquisition.scipy_ascent import LinearConstraint, ascend_scipy
+from phidro.acquisition.starts import select_starts
 from phidro.models.blocks import as_floats
 
-LinearConstraint = tuple[Tensor, Tensor, float]
 Mode = Literal["scipy", "adam"]
 
 _SCIPY_ROUNDS = 6
@@ -168,17 +166,13 @@ def _scipy_round(
                 scaled.append((indices, slopes / size, rest / size))
         return scaled
 
-    tolerance = {"ftol": 1e-9} if inequalities or equalities else {}
-    # BoTorch warns of each line search that ends at a kink; such a search has done its job.
-    with warnings.catch_warnings(record=True), torch.enable_grad():
-        ascended, _ = gen_candidates_scipy(
-            z[:, None, :],
-            lambda points: objective(points[:, 0]),
-            objective.lower,
-            objective.upper,
-            inequality_constraints=in_unit_cube(inequalities),
-            equality_constraints=in_unit_cube(equalities),
-            fixed_features={column: z[:, column] for column in held},
-            options={"maxiter": 200} | tolerance | (APART if held else {}),
-        )
-    return ascended[:, 0].detach()
+    return ascend_scipy(
+        lambda points: objective(points[:, 0]),
+        z,
+        objective.lower,
+        objective.upper,
+        held,
+        {"maxiter": 200, "ftol": 1e-9} if inequalities or equalities else {"maxiter": 200},
+        inequalities=in_unit_cube(inequalities),
+        equalities=in_unit_cube(equalities),
+    )

@@ -6,10 +6,6 @@ from torch import Tensor
 _CONSIDERED = 512  # the best raw samples; the others could hardly start a winning search
 _NEIGHBOURS = 6
 
-# BoTorch runs L-BFGS-B on all starts in step only with the SciPy versions that it knows. With others it would merge
-# them into one problem, which cannot hold different fixed features for each.
-APART = {"max_optimization_problem_aggregation_size": 1}
-
 
 def select_starts(points: Tensor, scores: Tensor, n: int) -> Tensor:
     """Return the positions of ``n`` good points of the unit cube that tend to lie on different peaks.

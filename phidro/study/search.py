@@ -1,14 +1,11 @@
 """Maximising an acquisition function over real, integer and categorical parameters."""
 
-import warnings
-
 import torch
 from botorch.acquisition import AcquisitionFunction
-from botorch.generation import gen_candidates_scipy
 from torch import Tensor
 
 from phidro.acquisition import ContextAcquisition, DualUpperConfidenceBound, ascend_dual, select_starts
-from phidro.acquisition.starts import APART
+from phidro.acquisition.scipy_ascent import ascend_scipy
 from phidro.study.constraints import ConstrainedSpace
 from phidro.study.space import Space
 
@@ -58,16 +55,9 @@ def _ascend(acquisition: AcquisitionFunction, points: Tensor, held: list[int]) -
     bounds = torch.stack([torch.zeros_like(points[0]), torch.ones_like(points[0])])
     if isinstance(acquisition, DualUpperConfidenceBound):
         return ascend_dual(acquisition, points, bounds, "scipy" if points.is_cpu else "adam", held)
-    # BoTorch warns of each line search that ends at a kink; such a search has done its job.
-    with warnings.catch_warnings(record=True), torch.enable_grad():
-        ascended, _ = gen_candidates_scipy(
-            points[:, None, :],
-            acquisition.pinned(points) if isinstance(acquisition, ContextAcquisition) else acquisition,
-            *bounds,
-            fixed_features={column: points[:, column] for column in held},
-            options={"maxiter": 100, "ftol": _SMALLEST_GAIN, "factr": None, **APART},
-        )
-    return ascended[:, 0].detach()
+    function = acquisition.pinned(points) if isinstance(acquisition, ContextAcquisition) else acquisition
+    options = {"maxiter": 100, "ftol": _SMALLEST_GAIN, "factr": None}
+    return ascend_scipy(function, points, bounds[0], bounds[1], held, options, apart=True)
 
 
 def _climb(acquisition: AcquisitionFunction, space: Space, points: Tensor) -> Tensor:
