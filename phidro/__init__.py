@@ -10,8 +10,10 @@ if TYPE_CHECKING:
     from phidro.acquisition import *  # noqa: F403
     from phidro.acquisition.sampled import *  # noqa: F403
     from phidro.ambiguity import *  # noqa: F403
+    from phidro.campaign import *  # noqa: F403
     from phidro.divergences import *  # noqa: F403
     from phidro.models.robust import *  # noqa: F403
+    from phidro.space import *  # noqa: F403
     from phidro.study import *  # noqa: F403
 
 # Names are imported on first use, so that the command line does not wait for torch.
@@ -35,19 +37,9 @@ _EXPORTS = {
         "optimize_dual_acqf",
     ],
     "acquisition.sampled": ["MultiOutputPhiRiskMeasure", "PhiRiskMeasure", "RobustThompsonSampling"],
-    "study": [
-        "Categorical",
-        "Integer",
-        "KernelDensity",
-        "LinearConstraint",
-        "Method",
-        "Optimizer",
-        "Real",
-        "Recommendation",
-        "SlidingWindow",
-        "Study",
-        "Sweep",
-    ],
+    "space": ["Categorical", "Integer", "LinearConstraint", "Real"],
+    "study": ["KernelDensity", "Method", "Optimizer", "Recommendation", "SlidingWindow", "Sweep"],
+    "campaign": ["Study"],
 }
 _SUBMODULES = ["design", "plots", "theory"]
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}

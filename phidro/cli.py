@@ -42,8 +42,8 @@ def suggest(
     n: Annotated[int, typer.Option("-n", min=1, help="How many experiments.")] = 1,
 ) -> None:
     """Print the next experiments as CSV. In the data file they are pending until their outcomes are filled in."""
-    from phidro.study import Study
-    from phidro.study.sheet import Sheet
+    from phidro.campaign import Study
+    from phidro.campaign.sheet import Sheet
 
     with _plain_errors():
         study = Study.load(study_file)
@@ -65,8 +65,8 @@ def recommend(
     with _plain_errors():
         if plot and (plot.suffix.lower() not in (".png", ".pdf", ".svg") or plot.resolve() == data.resolve()):
             raise ValueError(f"--plot needs a file of its own that ends in .png, .pdf or .svg, got {plot}.")
-        from phidro.study import Study
-        from phidro.study.summary import summarize
+        from phidro.campaign import Study
+        from phidro.campaign.summary import summarize
 
         study = Study.load(study_file)
         optimizer = study.optimizer(data)

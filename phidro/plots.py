@@ -9,9 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, FigureBase
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from phidro.study import Categorical, Optimizer, Parameter, Recommendation
+from phidro.campaign.summary import describe
+from phidro.space import Categorical, Parameter
+from phidro.study import Optimizer, Recommendation
 from phidro.study.history import FAILED
-from phidro.study.summary import describe
 
 # Okabe and Ito's colours, which most colour-blind readers can tell apart.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]

@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from phidro import cli
-from phidro.study import Study
+from phidro.campaign import Study
 
 STUDY, DATA = "coating.yaml", "coating.csv"
 

@@ -10,7 +10,8 @@ import phidro
 PACKAGE = Path(phidro.__file__).parent
 # A part may import only those before it.
 ORDER = (
-    "memory seeding documents divergences ambiguity theory models acquisition design study plots bench integrations cli"
+    "memory seeding documents divergences ambiguity theory gp models space acquisition design study campaign plots "
+    "bench integrations cli"
 )
 RANK = {part: rank for rank, part in enumerate(ORDER.split())}
 

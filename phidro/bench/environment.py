@@ -8,9 +8,9 @@ from phidro.ambiguity import PhiBall
 from phidro.bench.config import Config
 from phidro.bench.problem import Problem, as_columns
 from phidro.bench.truth import Truth
+from phidro.space import Row, Space
 from phidro.study import SlidingWindow
 from phidro.study.reference import given_contexts
-from phidro.study.space import Row, Space
 
 
 class Environment:

@@ -10,7 +10,7 @@ from torch import Tensor
 from phidro.bench import data
 from phidro.bench.problem import Problem
 from phidro.bench.synthetic import newsvendor_profit
-from phidro.study import Categorical, Real
+from phidro.space import Categorical, Real
 
 
 def suzuki() -> Problem:

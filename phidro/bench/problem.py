@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from phidro.divergences import as_numbers
-from phidro.study import Categorical, Parameter
+from phidro.space import Categorical, Parameter, Row
 from phidro.study.reference import GivenReference
-from phidro.study.space import Row
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torch.distributions import Distribution, Normal, TransformedDistribution, U
 from torch.distributions.transforms import AffineTransform, PowerTransform
 
 from phidro.bench.problem import Problem
-from phidro.study import Real
+from phidro.space import Real
 from phidro.study.reference import GivenReference
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from phidro.ambiguity import PhiBall
 from phidro.bench.problem import Problem, as_columns
-from phidro.study.space import Row, Space
+from phidro.space import Row, Space
 
 _ENUMERATED = 100_000
 _PAIRS_AT_ONCE = 2**18

@@ -10,11 +10,11 @@ from torch import Tensor
 from phidro.acquisition import DualUpperConfidenceBound
 from phidro.ambiguity import AmbiguitySet, PhiBall
 from phidro.models import ContextPosterior
+from phidro.space import Space
+from phidro.space.parameters import Categorical
 from phidro.study.failures import Cautious
 from phidro.study.method import Method
-from phidro.study.parameters import Categorical
 from phidro.study.search import ranked_candidates
-from phidro.study.space import Space
 from phidro.study.surrogate import Surrogate
 
 _LEADERS = 6

@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from phidro.study.parameters import Categorical, Parameter, Real, as_number, is_blank
-from phidro.study.space import Row, Space
+from phidro.space import Row, Space
+from phidro.space.parameters import Categorical, Parameter, Real, as_number, is_blank
 
 Rows = pd.DataFrame | Iterable[Mapping[str, Any]] | Mapping[str, Any]
 

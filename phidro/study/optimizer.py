@@ -13,11 +13,12 @@ from torch import Tensor
 from phidro.ambiguity import CoverDistribution, PhiBall, RadiusRule, as_radius_rule
 from phidro.divergences import Divergence, as_divergence
 from phidro.seeding import derive_seed, seeded
+from phidro.space import Row, Space
+from phidro.space.constraints import ConstrainedSpace, LinearConstraint
+from phidro.space.parameters import Parameter, Real
 from phidro.study.belief import Belief
-from phidro.study.constraints import ConstrainedSpace, LinearConstraint
 from phidro.study.history import History, Rows
 from phidro.study.method import Method
-from phidro.study.parameters import Parameter, Real
 from phidro.study.planning import Unfinished, blind_batch, guided_batch
 from phidro.study.recommendation import Recommendation, Sweep, assess
 from phidro.study.reference import (
@@ -28,7 +29,6 @@ from phidro.study.reference import (
     given_contexts,
     observed_contexts,
 )
-from phidro.study.space import Row, Space
 from phidro.study.surrogate import Fitter
 
 MAX_BATCH = 500

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from phidro.ambiguity import AmbiguitySet
 from phidro.models import ContextPosterior
-from phidro.study.space import Row
+from phidro.space import Row
 from phidro.study.surrogate import Surrogate
 
 _SAMPLES = 1024

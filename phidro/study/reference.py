@@ -10,9 +10,9 @@ from torch.distributions import Distribution
 from torch.quasirandom import SobolEngine
 
 from phidro.divergences import normalize_weights
-from phidro.study.parameters import Categorical, Real
+from phidro.space import Row, Space
+from phidro.space.parameters import Categorical, Real
 from phidro.study.sampling import sample_contexts
-from phidro.study.space import Row, Space
 
 GivenReference = (
     Sequence[Mapping[str, Any]] | Sequence[tuple[Mapping[str, Any], float]] | Distribution | Mapping[str, Distribution]

@@ -8,8 +8,8 @@ from torch.distributions import Distribution, Independent, MultivariateNormal
 from torch.quasirandom import SobolEngine
 
 from phidro.seeding import seeded
-from phidro.study.parameters import Categorical, Integer, Parameter
-from phidro.study.space import Row, Space
+from phidro.space import Row, Space
+from phidro.space.parameters import Categorical, Integer, Parameter
 
 _MOST_CLIPPED = 0.25  # beyond this share, a wrong unit is likelier than a tail
 

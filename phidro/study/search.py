@@ -6,8 +6,8 @@ from torch import Tensor
 
 from phidro.acquisition import ContextAcquisition, DualUpperConfidenceBound, ascend_dual, select_starts
 from phidro.acquisition.scipy_ascent import ascend_scipy
-from phidro.study.constraints import ConstrainedSpace
-from phidro.study.space import Space
+from phidro.space import Space
+from phidro.space.constraints import ConstrainedSpace
 
 _ENUMERATED = 4096  # a finite space up to this size is scored whole
 _ALTERNATIONS = 3

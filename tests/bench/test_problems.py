@@ -12,7 +12,7 @@ import torch
 from phidro.bench import Config, data
 from phidro.bench.environment import environment_of
 from phidro.bench.registry import find_problem
-from phidro.study.space import Space
+from phidro.space import Space
 
 
 def skip_without_data(problem):

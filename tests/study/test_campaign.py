@@ -5,7 +5,7 @@ import random
 import pandas as pd
 import pytest
 
-from phidro.study import Categorical, Integer, LinearConstraint, Real
+from phidro.space import Categorical, Integer, LinearConstraint, Real
 from tests.study.test_optimizer import LEVELS, grid_rows, make, two_peaks
 
 MIXED = {"x": Real(0, 1), "n": Integer(1, 4), "k": Categorical(["a", "b"])}

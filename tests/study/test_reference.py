@@ -3,9 +3,9 @@ import torch
 from torch import distributions
 
 from phidro import Categorical, Integer, KernelDensity, Real, SlidingWindow
+from phidro.space import Space
 from phidro.study.recommendation import sample_outcomes
 from phidro.study.reference import given_contexts, observed_contexts
-from phidro.study.space import Space
 from tests.gps import make_gp, rand
 
 ONE, TWO = Space({"c": Real(0, 10)}), Space({"c": Real(0, 10), "d": Real(0, 10)})

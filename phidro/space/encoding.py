@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
-from phidro.study.parameters import Categorical, Parameter, Real, is_blank
+from phidro.space.parameters import Categorical, Parameter, Real, is_blank
 
 Row = dict[str, Any]
 

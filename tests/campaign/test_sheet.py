@@ -2,10 +2,10 @@ import random
 
 import pytest
 
-from phidro.study import Categorical, Integer, Real
-from phidro.study.columns import Columns
-from phidro.study.sheet import Sheet
-from phidro.study.spelling import read_number, write_number
+from phidro.campaign.columns import Columns
+from phidro.campaign.sheet import Sheet
+from phidro.campaign.spelling import read_number, write_number
+from phidro.space import Categorical, Integer, Real
 
 GASES = ["CO", "Co", "NA", "None", "007", "no", "café, crème", "0.5"]
 COLUMNS = Columns({"gas": Categorical(GASES), "speed": Integer(0, 5000)}, {"heat": Real(-20, 40)}, "cost")

@@ -3,8 +3,9 @@ import math
 import pytest
 import torch
 
-from phidro.study import Categorical, Integer, LinearConstraint, Method, Real
-from phidro.study.constraints import ConstrainedSpace
+from phidro.space import Categorical, Integer, LinearConstraint, Real
+from phidro.space.constraints import ConstrainedSpace
+from phidro.study import Method
 from tests.study.test_optimizer import make
 
 THREE = dict.fromkeys("abd", 1)

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phidro.study.parameters import Categorical, Integer, Parameter, Real, as_number
-from phidro.study.polytope import Polytope
-from phidro.study.space import Space
+from phidro.space.encoding import Space
+from phidro.space.parameters import Categorical, Integer, Parameter, Real, as_number
+from phidro.space.polytope import Polytope
 
 _SIFTED = 2**14  # Sobol points tried before a walk takes over
 

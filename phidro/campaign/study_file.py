@@ -6,15 +6,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveInt, TypeAdapter, field_validator, model_validator
 
+from phidro.campaign.columns import Columns
+from phidro.campaign.sheet import Sheet
+from phidro.campaign.spelling import plain_text
 from phidro.documents import Document
-from phidro.study.columns import Columns
-from phidro.study.constraints import LinearConstraint
+from phidro.space import LinearConstraint, Space
+from phidro.space.parameters import Categorical, Integer, Parameter, Real
 from phidro.study.optimizer import Optimizer
-from phidro.study.parameters import Categorical, Integer, Parameter, Real
 from phidro.study.reference import GivenReference, ObservedReference, named_reference
-from phidro.study.sheet import Sheet
-from phidro.study.space import Space
-from phidro.study.spelling import plain_text
 
 _MAX_NAMES = 50
 _MAX_LEVELS = 200

@@ -8,7 +8,7 @@ from typing import Self
 
 import pandas as pd
 
-from phidro.study.spelling import tidy
+from phidro.campaign.spelling import tidy
 
 Grid = dict[int, list[str]]
 

@@ -12,12 +12,12 @@ from pathlib import Path
 from statistics import mode
 from typing import NamedTuple, Self
 
+from phidro.campaign import spelling
+from phidro.campaign.columns import Columns
+from phidro.campaign.grid import CsvText, Grid
 from phidro.documents import nearest
-from phidro.study import spelling
-from phidro.study.columns import Columns
-from phidro.study.grid import CsvText, Grid
+from phidro.space import Row
 from phidro.study.history import MAX_ROWS
-from phidro.study.space import Row
 
 _USUAL_DECIMAL = {",": {"."}, ";": {","}, "\t": {".", ","}}  # by delimiter, for a file whose numbers do not show it
 

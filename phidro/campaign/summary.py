@@ -4,10 +4,10 @@ import math
 
 import pandas as pd
 
+from phidro.space import Row
+from phidro.space.parameters import Parameter, Real
 from phidro.study.optimizer import Optimizer
-from phidro.study.parameters import Parameter, Real
 from phidro.study.recommendation import Recommendation
-from phidro.study.space import Row
 
 _LISTED_CONTEXTS = 5
 

@@ -1,6 +1,8 @@
 import pytest
 
-from phidro.study import Categorical, Integer, LinearConstraint, Optimizer, Real, Study
+from phidro.campaign import Study
+from phidro.space import Categorical, Integer, LinearConstraint, Real
+from phidro.study import Optimizer
 
 SMALL = "parameters:\n  x: {low: 0, high: 1}\ncontexts:\n  c: {levels: [a, b]}\noutcome: y\nradius: 0.5\n"
 # Users keep files like this one, so it must load unchanged in every later version.

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from phidro.campaign import spelling
 from phidro.documents import nearest
-from phidro.study import spelling
+from phidro.space import Row
+from phidro.space.parameters import Categorical, Parameter, as_number
 from phidro.study.history import FAILED
-from phidro.study.parameters import Categorical, Parameter, as_number
-from phidro.study.space import Row
 
 
 @dataclass(frozen=True)
