@@ -10,8 +10,8 @@ from torch import Tensor
 
 import phidro
 from phidro.bench.closed_forms import ClosedForm
-from phidro.models import ContextPosterior
-from phidro.study.method import by_chance, default_acquisition, default_gp
+from phidro.gp import Layout, bind
+from phidro.study.method import FadingBound, by_chance, default_gp
 
 
 def _matern_gp(inputs: Tensor, outcomes: Tensor, d_x: int) -> SingleTaskGP:
@@ -36,12 +36,12 @@ def _noisy_improvement(model: SingleTaskGP, ball: phidro.AmbiguitySet) -> Acquis
 
 def _most_feared(model: SingleTaskGP, ball: phidro.PhiBall, x: Tensor) -> Tensor:
     """Weigh each context's uncertainty by how much the worst case leans on it, with the reference as a floor."""
-    mean, variance = ContextPosterior().route(model, ball.contexts, x[None]).marginals(x[None])
+    mean, variance = bind(model, Layout.of(x, ball.contexts)).marginals(x[None])
     return (ball.worst_case(mean[0]).weights + ball.weights) * torch.sqrt(variance[0].abs())
 
 
-beta_4 = phidro.Method(acquisition=partial(default_acquisition, beta=4.0))
-beta_half = phidro.Method(acquisition=partial(default_acquisition, beta=0.5))
+beta_4 = phidro.Method(acquisition=partial(FadingBound, beta=4.0))
+beta_half = phidro.Method(acquisition=partial(FadingBound, beta=0.5))
 no_curiosity = phidro.Method(acquisition=phidro.RobustAverageConfidenceBound)
 pointwise = phidro.Method(acquisition=partial(phidro.RobustUpperConfidenceBound, beta=1.5))
 closed_form = phidro.Method(acquisition=partial(ClosedForm, beta=1.5), criterion=partial(ClosedForm, beta=0))

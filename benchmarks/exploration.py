@@ -9,7 +9,7 @@ from torch import Tensor
 import phidro
 from phidro.bench.problem import as_columns
 from phidro.bench.registry import find_problem
-from phidro.models import fit_hyperparameters
+from phidro.gp import fit_hyperparameters
 from phidro.study.method import default_gp
 
 EXPERIMENTS, SEEDS, BETA = 50, range(100, 105), 4.0

@@ -22,7 +22,7 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from phidro import AmbiguitySet, MMDBall, PhiBall, RobustUpperConfidenceBound
-from phidro.models import fit_hyperparameters
+from phidro.gp import fit_hyperparameters
 
 CONTEXTS = (30, 100, 500)
 SEEDS = range(7)

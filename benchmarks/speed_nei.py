@@ -33,7 +33,7 @@ from timing import seconds, with_gradient
 from torch import Tensor
 
 import phidro
-from phidro.models import fit_hyperparameters
+from phidro.gp import fit_hyperparameters
 
 N_TRAIN, N_CANDIDATES, D_X = 100, 64, 5
 SEEDS = 5

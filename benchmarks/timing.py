@@ -1,9 +1,13 @@
 """Timing, and the GP that the speed benchmarks share."""
 
+import re
+import resource
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from botorch.models import SingleTaskGP
 from botorch.models.utils.gpytorch_modules import get_covar_module_with_dim_scaled_prior
@@ -47,3 +51,15 @@ def with_gradient(function: Callable[[Tensor], Tensor], X: Tensor) -> tuple[Tens
     X = X.detach().requires_grad_()
     values = function(X)
     return values.detach(), torch.autograd.grad(values.sum(), X)[0]
+
+
+def limit_memory(gigabytes: float) -> None:
+    """Let this process grow by so much address space, so that it cannot exhaust the machine."""
+    limit = psutil.Process().memory_info().vms + int(gigabytes * 2**30)
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+
+
+def peak_gigabytes() -> float:
+    """Return the peak resident memory of this process, on Linux. ``ru_maxrss`` would include that of its parent."""
+    [kilobytes] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(kilobytes) / 1e9

@@ -8,11 +8,10 @@ if TYPE_CHECKING:
     from phidro import plots as plots
     from phidro import theory as theory
     from phidro.acquisition import *  # noqa: F403
-    from phidro.acquisition.sampled import *  # noqa: F403
     from phidro.ambiguity import *  # noqa: F403
     from phidro.campaign import *  # noqa: F403
     from phidro.divergences import *  # noqa: F403
-    from phidro.models.robust import *  # noqa: F403
+    from phidro.models import *  # noqa: F403
     from phidro.space import *  # noqa: F403
     from phidro.study import *  # noqa: F403
 
@@ -28,15 +27,17 @@ _EXPORTS = {
         "PaperSchedule",
         "PhiBall",
     ],
-    "models.robust": ["RobustModel"],
+    "models": ["RobustModel"],
     "acquisition": [
         "DualUpperConfidenceBound",
+        "MultiOutputPhiRiskMeasure",
+        "PhiRiskMeasure",
         "RobustAverageConfidenceBound",
         "RobustPosteriorMean",
+        "RobustThompsonSampling",
         "RobustUpperConfidenceBound",
         "optimize_dual_acqf",
     ],
-    "acquisition.sampled": ["MultiOutputPhiRiskMeasure", "PhiRiskMeasure", "RobustThompsonSampling"],
     "space": ["Categorical", "Integer", "LinearConstraint", "Real"],
     "study": ["KernelDensity", "Method", "Optimizer", "Recommendation", "SlidingWindow", "Sweep"],
     "campaign": ["Study"],

@@ -1,13 +1,32 @@
-"""Refusal of work that cannot fit in memory, before any of it is done."""
+"""Bounded memory: work is done in blocks, and what cannot fit is refused before any of it is done."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
 
-_ALWAYS_FITS = 2**28  # bytes; smaller requests skip the system call
+_ALWAYS_FITS = 2**28  # bytes; smaller requests skip the system calls
+_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# By controller: the files with the limit and the usage, and the prefix of the entries in memory.stat that count
+# subgroups too. Version 2 of cgroups names no controller.
+_CGROUP_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
 
 
 def require_memory(entries: float, what: str, device: torch.device) -> None:
-    """Raise ``MemoryError`` if ``entries`` float64 numbers exceed the free memory of the device."""
+    """Raise ``MemoryError`` if ``entries`` float64 numbers exceed the free memory of the device.
+
+    On the CPU that is the least that the host, the process's limits and its container leave.
+    """
     needed = 8 * entries
     if needed <= _ALWAYS_FITS:
         return
@@ -15,6 +34,79 @@ def require_memory(entries: float, what: str, device: torch.device) -> None:
         reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         free = torch.cuda.mem_get_info(device)[0] + reusable
     else:
-        free = psutil.virtual_memory().available
+        free = max(0, min([psutil.virtual_memory().available, *_left_by_rlimits(), *_left_by_cgroups()]))
     if needed > free:
         raise MemoryError(f"{what} needs {needed / 1e9:,.1f} GB, but {device} has {free / 1e9:,.1f} GB free.")
+
+
+def _left_by_rlimits() -> Iterator[int]:
+    """Yield the bytes left under ``ulimit -v`` and ``ulimit -d``, if set. macOS and Windows enforce neither."""
+    if sys.platform == "linux":
+        process = psutil.Process()
+        usage = process.memory_info()
+        for kind, used in (psutil.RLIMIT_AS, usage.vms), (psutil.RLIMIT_DATA, usage.data):
+            limit, _ = process.rlimit(kind)
+            if limit != psutil.RLIM_INFINITY:
+                yield limit - used
+
+
+def _left_by_cgroups() -> Iterator[int]:
+    """Yield the bytes left in the process's control group and in each one above it. Page cache counts as free."""
+    for line in _MEMBERSHIP.read_text().splitlines() if os.access(_MEMBERSHIP, os.R_OK) else []:
+        _, controller, path = line.split(":", 2)
+        if controller not in _CGROUP_FILES:
+            continue
+        *files, prefix = _CGROUP_FILES[controller]
+        group = Path(path.lstrip("/"))
+        for folder in (_CGROUPS / controller / name for name in (group, *group.parents)):
+            with suppress(OSError, ValueError):  # a container hides some groups, and a limit of "max" is none
+                limit, used = (int((folder / name).read_text()) for name in files)
+                stat = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
+                yield limit - used + sum(int(stat.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
+
+
+def block_entries(device: torch.device) -> int:
+    """Return how many entries an intermediate tensor should hold: cache-sized on a CPU, 1 GB on a GPU."""
+    return 2**18 if device.type == "cpu" else 2**27
+
+
+def map_blocks(score: Callable[[Tensor], Tensor], x: Tensor, size: int) -> Tensor:
+    """Return ``score(x)``, one number per row of x, working through ``size`` rows at a time.
+
+    A row's score must depend on that row alone. Each block is then differentiated at once and its graph freed, so
+    memory does not grow with the number of rows. Gradients flow to x only.
+    """
+    if x.requires_grad and torch.is_grad_enabled():
+        return _Differentiated.apply(x, score, size)
+    scores = x.new_empty(len(x))
+    with torch.no_grad():
+        for start in range(0, len(x), size):
+            scores[start : start + size] = score(x[start : start + size])
+    return scores
+
+
+class _Differentiated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, score: Callable[[Tensor], Tensor], size: int) -> Tensor:
+        scores, gradients = x.new_empty(len(x)), torch.empty_like(x)
+        for start in range(0, len(x), size):
+            rows = slice(start, start + size)
+            scores[rows], gradients[rows] = value_and_gradient(score, x[rows])
+        ctx.save_for_backward(gradients)
+        return scores
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        [gradients] = ctx.saved_tensors
+        return upstream[:, None] * gradients, None, None
+
+
+def value_and_gradient(score: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each row's score and its gradient, and keep no graph. A score of categories alone has the gradient 0."""
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        value = score(x)
+    if not value.requires_grad:
+        return value, torch.zeros_like(x)
+    return value.detach(), torch.autograd.grad(value, x, torch.ones_like(value), materialize_grads=True)[0]

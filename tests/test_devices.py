@@ -1,13 +1,14 @@
 """The solver, the posterior and the ascent stay on the device of their inputs, and seldom read from it."""
 
+import numpy as np
 import pytest
 import torch
 from gpytorch.kernels import MaternKernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import phidro
-from phidro.acquisition.joint_ascent import adam_round
-from phidro.acquisition.joint_objective import JointObjective
+from phidro.acquisition.dual import JointCoordinates, adam_round
+from phidro.space import Region
 from tests.gps import make_gp, rand
 from tests.oracles import NAMES, divergence_named
 
@@ -35,6 +36,10 @@ def dual_of(route, name="kl", device="cpu"):
     return phidro.DualUpperConfidenceBound(make_gp(**KERNELS[route]()).to(device), ball)
 
 
+def joint_at(dual, x):
+    return JointCoordinates(dual.pinned(x), x, Region(np.ones(x.shape), BOUNDS.numpy()))
+
+
 def value_and_gradient(function, inputs):
     inputs = inputs.clone().requires_grad_()
     value = function(inputs)
@@ -60,8 +65,8 @@ def test_the_posterior_and_the_ascent_create_no_tensor_on_the_default_device(rou
     x = rand(4, 2, seed=1)
 
     def work(dual):
-        objective = JointObjective(dual, BOUNDS, x)
-        z = adam_round(objective, objective.lift(x)[0], [0], 0.05, 0.01, steps=3)
+        joint = joint_at(dual, x)
+        z = adam_round(joint, joint.lift(x), 0.05, 0.01, steps=3)
         return z, value_and_gradient(dual.exact, x[:, None, :]), dual(torch.cat([x, x], -1)[:, None, :])
 
     dual = dual_of(route)
@@ -83,10 +88,10 @@ def test_a_solve_reads_from_the_device_a_few_times_however_many_rows(name, rows)
 @pytest.mark.parametrize("route", KERNELS)
 def test_an_ascent_step_never_reads_from_the_device(route, name):
     x = rand(4, 2, seed=1)
-    objective = JointObjective(dual_of(route, name), BOUNDS, x)
-    z, _ = objective.lift(x)
+    joint = joint_at(dual_of(route, name), x)
+    z = joint.lift(x)
     with HostReads() as reads:
-        moved = adam_round(objective, z, [], 0.05, 0.01, steps=3)
+        moved = adam_round(joint, z, 0.05, 0.01, steps=3)
     assert reads.count == 0
     assert not torch.equal(moved, z)
 

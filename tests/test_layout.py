@@ -10,8 +10,8 @@ import phidro
 PACKAGE = Path(phidro.__file__).parent
 # A part may import only those before it.
 ORDER = (
-    "memory seeding documents divergences ambiguity theory gp models space acquisition design study campaign plots "
-    "bench integrations cli"
+    "memory seeding documents kernels divergences ambiguity theory gp models space acquisition design study campaign "
+    "plots bench integrations cli"
 )
 RANK = {part: rank for rank, part in enumerate(ORDER.split())}
 

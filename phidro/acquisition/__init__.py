@@ -1,19 +1,23 @@
 """Robust acquisition functions for BoTorch, and the joint optimiser of the dual."""
 
-from phidro.acquisition.analytic import RobustPosteriorMean, RobustUpperConfidenceBound
-from phidro.acquisition.average import RobustAverageConfidenceBound
-from phidro.acquisition.base import ContextAcquisition
+from phidro.acquisition.analytic import (
+    ContextAcquisition,
+    RobustAverageConfidenceBound,
+    RobustPosteriorMean,
+    RobustUpperConfidenceBound,
+)
 from phidro.acquisition.dual import DualUpperConfidenceBound
-from phidro.acquisition.joint_ascent import ascend_dual, optimize_dual_acqf
-from phidro.acquisition.starts import select_starts
+from phidro.acquisition.optimize import optimize_dual_acqf
+from phidro.acquisition.sampled import MultiOutputPhiRiskMeasure, PhiRiskMeasure, RobustThompsonSampling
 
 __all__ = [
     "ContextAcquisition",
     "DualUpperConfidenceBound",
+    "MultiOutputPhiRiskMeasure",
+    "PhiRiskMeasure",
     "RobustAverageConfidenceBound",
     "RobustPosteriorMean",
+    "RobustThompsonSampling",
     "RobustUpperConfidenceBound",
-    "ascend_dual",
     "optimize_dual_acqf",
-    "select_starts",
 ]

@@ -1,21 +1,83 @@
 """Acquisition functions that solve the adversary's problem exactly at each candidate."""
 
+import math
+from abc import abstractmethod
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
+import torch
+from botorch.acquisition.analytic import AnalyticAcquisitionFunction
 from botorch.acquisition.objective import PosteriorTransform
 from botorch.models.model import Model
+from botorch.utils.transforms import t_batch_mode_transform
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
-from phidro.acquisition.base import ContextAcquisition, check_beta
-from phidro.ambiguity import AmbiguitySet
-from phidro.models import Route
+from phidro.ambiguity import AmbiguitySet, PhiBall
+from phidro.divergences import as_numbers, weights_derivative
+from phidro.gp import ContextGP, Layout, bind
+from phidro.memory import map_blocks
+from phidro.space import Score
+
+
+class ContextAcquisition(AnalyticAcquisitionFunction):
+    """Scores each candidate x from a model's posterior at x in every context of an ambiguity set.
+
+    Args:
+        model: A BoTorch model of (x, c).
+        ball: The contexts and the distributions of them that the adversary may choose.
+        context_dims: The model's input column for each column of the contexts. By default the last ones.
+        maximize: Whether large outcomes are good. With ``False`` the score is that of the negated outcome.
+        posterior_transform: Applied before the adversary; needed for a model with several outputs.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        ball: AmbiguitySet,
+        context_dims: Sequence[int] | None = None,
+        maximize: bool = True,
+        posterior_transform: PosteriorTransform | None = None,
+    ) -> None:
+        super().__init__(model, posterior_transform)
+        self.ball = ball
+        self.maximize = maximize
+        self.context_dims = context_dims
+
+    @t_batch_mode_transform(expected_q=1)
+    def forward(self, X: Tensor) -> Tensor:
+        """Score candidates: ``batch x 1 x d_x`` gives ``batch``."""
+        return self._in_blocks(self.route(X), X)
+
+    def pinned(self, like: Tensor) -> Score:
+        """Return ``forward`` for the model as it is now. A search that uses it skips the check for a changed model."""
+        overridden = type(self).forward is not ContextAcquisition.forward
+        return Score(self if overridden else partial(self._in_blocks, self.route(like)))
+
+    @abstractmethod
+    def score(self, gp: ContextGP, x: Tensor) -> Tensor:
+        """Score one block of candidates: ``(B, d_x)`` gives ``(B,)``."""
+
+    def route(self, x: Tensor) -> ContextGP:
+        """Return the GP of the model as it is now, in the ball's contexts, for candidates like ``x``."""
+        return bind(self.model, Layout.of(x, self.ball.contexts, self.context_dims), self.posterior_transform)
+
+    def optimistic_values(self, gp: ContextGP, x: Tensor, beta: float) -> Tensor:
+        """Return mu + sqrt(beta) sigma in each context, ``(B, n)``, with mu negated when minimising."""
+        mean, variance = gp.marginals(x) if beta else (gp.mean(x), None)
+        mean = mean if self.maximize else -mean
+        return mean if variance is None else mean.add(standard_deviation(variance), alpha=math.sqrt(beta))
+
+    def _in_blocks(self, gp: ContextGP, X: Tensor) -> Tensor:
+        return map_blocks(partial(self.score, gp), as_numbers(X).flatten(0, -2), gp.block_size).view(X.shape[:-2])
 
 
 class RobustPosteriorMean(ContextAcquisition):
     """rho(mu(x, .)), the worst expectation of the posterior mean. Arguments are those of ``ContextAcquisition``."""
 
-    def score(self, route: Route, x: Tensor) -> Tensor:
-        return self.ball.worst_case(self.optimistic_values(route, x, beta=0)).value
+    def score(self, gp: ContextGP, x: Tensor) -> Tensor:
+        return self.ball.worst_case(self.optimistic_values(gp, x, beta=0)).value
 
 
 class RobustUpperConfidenceBound(ContextAcquisition):
@@ -37,5 +99,90 @@ class RobustUpperConfidenceBound(ContextAcquisition):
         super().__init__(model, ball, context_dims, maximize, posterior_transform)
         self.beta = check_beta(beta)
 
-    def score(self, route: Route, x: Tensor) -> Tensor:
-        return self.ball.worst_case(self.optimistic_values(route, x, self.beta)).value
+    def score(self, gp: ContextGP, x: Tensor) -> Tensor:
+        return self.ball.worst_case(self.optimistic_values(gp, x, self.beta)).value
+
+
+class RobustAverageConfidenceBound(ContextAcquisition):
+    """q.mu + sqrt(beta) s + curiosity ln(s), where q is the worst case of the mean mu(x, .) and s^2 = q' Sigma q.
+
+    rho(f) <= q.f for every q in the ball, so the first two terms bound the robust value from above. The pointwise bound
+    adds up errors in different contexts that average out, and this one does not, so it is usually tighter.
+
+    The last term is off by default. Once s is tiny, a bound repeats its best decision and learns nothing more about
+    where the peak lies. ``curiosity`` is what a nat of entropy in q.f is worth, in the outcome's units. It moves such
+    experiments onto the peak's slopes, at a cost of about half its value each.
+
+    The model's posterior must be Gaussian. The other arguments are those of ``ContextAcquisition``.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        ball: AmbiguitySet,
+        beta: float = 1.5,
+        context_dims: Sequence[int] | None = None,
+        maximize: bool = True,
+        posterior_transform: PosteriorTransform | None = None,
+        curiosity: float = 0.0,
+    ) -> None:
+        super().__init__(model, ball, context_dims, maximize, posterior_transform)
+        if not 0 <= curiosity < math.inf:
+            raise ValueError(f"curiosity must be a finite number >= 0, got {curiosity}; 0 gives the plain bound.")
+        self.beta, self.curiosity = check_beta(beta), float(curiosity)
+
+    def score(self, gp: ContextGP, x: Tensor) -> Tensor:
+        mean = self.optimistic_values(gp, x, beta=0)
+        weights = _WorstWeights.apply(mean, self.ball)
+        deviation = standard_deviation(gp.variance_of_average(x, weights))
+        bound = (weights.detach() * mean).sum(-1).add(deviation, alpha=self.beta**0.5)
+        return bound.add(deviation.log(), alpha=self._price(gp))
+
+    def _price(self, gp: ContextGP) -> float:
+        return self.curiosity
+
+
+class _WorstWeights(torch.autograd.Function):
+    """The adversary's q, differentiable in the values.
+
+    q is the gradient of rho, so its Jacobian is symmetric, and the product with a vector is a derivative along that
+    vector. Where no formula gives it, one more solve does, for any ambiguity set.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, ball: AmbiguitySet) -> Tensor:
+        worst = ball.worst_case(values)
+        ctx.ball, ctx.lam = ball, getattr(worst, "lam", None)
+        ctx.save_for_backward(values, worst.weights)
+        return worst.weights
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        values, weights = ctx.saved_tensors
+        if type(ball := ctx.ball) is PhiBall:
+            derivative = weights_derivative(
+                ball.divergence, ball.weights.to(values), values, weights, ctx.lam, upstream
+            )
+            if derivative is not None:
+                return derivative, None
+        centred, direction = (each.double() - each.double().mean(-1, keepdim=True) for each in (values, upstream))
+        # The root of the accuracy of q, which is 1e-12 for a φ-ball in float64 and about 1e-6 otherwise.
+        share = 1e-6 if isinstance(ball, PhiBall) and weights.dtype == torch.float64 else 1e-3
+        step = share * centred.abs().amax(-1, keepdim=True) / direction.abs().amax(-1, keepdim=True)
+        usable = (step > 0) & step.isfinite()
+        step = step.where(usable, 1.0)
+        moved = ball.worst_case(centred + step * direction).weights
+        return torch.where(usable, (moved - weights) / step, 0.0).to(values.dtype), None
+
+
+def standard_deviation(variance: Tensor) -> Tensor:
+    """Return the root, with a finite gradient at 0 and no floor that would depend on the outcome's units."""
+    return (variance.abs() + torch.finfo(variance.dtype).tiny).sqrt()  # below 0 there is only rounding error
+
+
+def check_beta(beta: float) -> float:
+    """Return beta as a float, or say what is wrong with it."""
+    if not 0 <= beta < math.inf:
+        raise ValueError(f"beta must be a finite number >= 0, got {beta}; 4 gives two standard deviations.")
+    return float(beta)

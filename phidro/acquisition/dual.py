@@ -1,8 +1,10 @@
-"""The dual objective of Husain, Nguyen and van den Hengel (2023)."""
+"""The dual objective of Husain, Nguyen and van den Hengel (2023), and its ascent in (x, lam, b) together."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Literal
 
+import numpy as np
 import torch
 from botorch.acquisition import AcquisitionFunction
 from botorch.acquisition.objective import PosteriorTransform
@@ -10,10 +12,19 @@ from botorch.models.model import Model
 from botorch.utils.transforms import t_batch_mode_transform
 from torch import Tensor
 
-from phidro.acquisition.analytic import RobustUpperConfidenceBound
-from phidro.acquisition.base import check_beta
+from phidro.acquisition.analytic import RobustUpperConfidenceBound, check_beta
 from phidro.ambiguity import PhiBall
-from phidro.models import Route, map_blocks
+from phidro.divergences import as_numbers
+from phidro.gp import ContextGP
+from phidro.memory import map_blocks, value_and_gradient
+from phidro.space import Region, Score
+
+Mode = Literal["scipy", "adam"]
+
+_SCIPY_ROUNDS = 6
+_SETTLED = 1e-5  # a round that gains less, in standard deviations of the values, is the last
+_ADAM_ROUNDS = [(0.05, 0.01), (0.02, 1e-3), (3e-3, 2e-5)]  # first and last step size
+_ADAM_STEPS = 100
 
 
 class DualUpperConfidenceBound(AcquisitionFunction):
@@ -38,6 +49,7 @@ class DualUpperConfidenceBound(AcquisitionFunction):
             raise ValueError(f"Only a PhiBall has duals; use RobustUpperConfidenceBound for a {type(ball).__name__}.")
         self.ball, self.beta, self.maximize = ball, check_beta(beta), maximize
         self._exact = RobustUpperConfidenceBound(model, ball, beta, context_dims, maximize, posterior_transform)
+        self._held: ContextGP | None = None
 
     @property
     def exact(self) -> RobustUpperConfidenceBound:
@@ -49,13 +61,17 @@ class DualUpperConfidenceBound(AcquisitionFunction):
     @t_batch_mode_transform(expected_q=1)
     def forward(self, X: Tensor) -> Tensor:
         """``batch x 1 x (d_x + 2)``, with columns (x, lam, b), gives ``batch``; -inf outside the dual's domain."""
-        points, exact = X.flatten(0, -2), self.exact
-        route = exact.route(points[:, :-2])
-        scores = map_blocks(lambda block: self._score(exact, route, block), points, route.block_size)
+        points, exact = as_numbers(X).flatten(0, -2), self.exact
+        gp = self._held or exact.route(points[:, :-2])
+        scores = map_blocks(lambda block: self._score(exact, gp, block), points, gp.block_size)
         return scores.view(X.shape[:-2])
 
-    def _score(self, exact: RobustUpperConfidenceBound, route: Route, points: Tensor) -> Tensor:
-        values = exact.optimistic_values(route, points[:, :-2], self.beta)
+    def pinned(self, like: Tensor) -> Score:
+        """Return the objective as a function of x alone, at its best duals. Its ascent is joint in all three."""
+        return DualScore(self, like, "scipy" if like.is_cpu else "adam")
+
+    def _score(self, exact: RobustUpperConfidenceBound, gp: ContextGP, points: Tensor) -> Tensor:
+        values = exact.optimistic_values(gp, points[:, :-2], self.beta)
         weights, divergence, lam, b = self.ball.weights.to(values), self.ball.divergence, points[:, -2], points[:, -1]
         reachable = values if divergence.reaches_zero_weights else values.where(weights > 0, math.inf)
         excess = b - reachable.amin(-1)
@@ -69,3 +85,120 @@ class DualUpperConfidenceBound(AcquisitionFunction):
         s = s - (s - divergence.slope_at_infinity * (1 - 1e-15)).clamp(min=0).detach()
         objective = b - safe_lam * (self.ball.radius + divergence.conjugate(s) @ weights)
         return torch.where(feasible, torch.where(inside, objective, b), -math.inf)
+
+
+class DualScore(Score):
+    """The dual objective at the exact duals of each x. ``decisions`` turns the points of the search into x."""
+
+    def __init__(
+        self,
+        dual: DualUpperConfidenceBound,
+        like: Tensor,
+        method: Mode,
+        decisions: Callable[[Tensor], Tensor] = lambda points: points,
+    ) -> None:
+        self.dual, self.method, self.decisions = dual, method, decisions
+        self.exact, self.gp = dual.exact, dual.exact.route(like)
+        # Radius 0 has no finite duals; 1e-12 has, and moves the value by a millionth of its spread.
+        self.ball = dual.ball.to(like.device).with_radius(min(max(dual.ball.radius, 1e-12), 1e30))
+        super().__init__(lambda X: map_blocks(self._eliminated, X[:, 0], self.gp.block_size))
+
+    def values(self, x: Tensor) -> Tensor:
+        """Return v in each context, ``(B, n)``."""
+        return self.exact.optimistic_values(self.gp, x, self.dual.beta).double()
+
+    def ascend(self, starts: Tensor, region: Region) -> Tensor:
+        """Each round starts the duals at their exact values, which frees a lam that has stalled near 0."""
+        joint, points, value = JointCoordinates(self, starts, region), starts, self.at(region.place(starts))
+        adam = self.method == "adam" and region.limits is None
+        for round_ in range(len(_ADAM_ROUNDS) if adam else _SCIPY_ROUNDS):
+            z = joint.lift(points)
+            z = adam_round(joint, z, *_ADAM_ROUNDS[round_]) if adam else joint.region.maximize(joint.objective, z)
+            new_value = self.at(region.place(z[:, :-2]))
+            gain, value = new_value - value, value.maximum(new_value)
+            points = z[:, :-2].where(gain[:, None] > 0, points)
+            if not (adam or (gain > _SETTLED * joint.spread).any()):
+                break
+        return points
+
+    def forward(self, lifted: Tensor) -> Tensor:
+        """Call the dual at ``(B, d_x + 2)``, without its check for a changed model, which reads from the device."""
+        self.dual._held = self.gp
+        try:
+            return self.dual(lifted[:, None])
+        finally:
+            self.dual._held = None
+
+    def _eliminated(self, points: Tensor) -> Tensor:
+        """The exact bound, plus whatever a subclass's ``forward`` adds to the dual. The sum has the right gradient."""
+        x = self.decisions(points)
+        value, plain = self.exact.score(self.gp, x), DualUpperConfidenceBound.forward
+        if type(self.dual).forward is plain:
+            return value
+        worst = self.ball.worst_case(self.values(x.detach()))
+        lifted = torch.cat([x, worst.lam[:, None], worst.b[:, None]], -1)
+        return value + (self.forward(lifted) - plain(self.dual, lifted[:, None]))
+
+
+class JointCoordinates:
+    """z = (a region's coordinates, ln(lam / spread), t / unit), where b = min_c v(x, c) + lam t.
+
+    In these, steps and tolerances do not depend on the outcome's units. Tying b to the smallest value turns the dual's
+    domain into a box, and keeps the objective well behaved as lam falls to 0.
+    """
+
+    def __init__(self, score: DualScore, starts: Tensor, region: Region) -> None:
+        self.score, self.place, ball = score, region.place, score.ball
+        divergence, weights = ball.divergence, ball.weights.double()
+        self.unit = min(math.sqrt(ball.radius), 1.0)  # t is of this order
+        values = self._values(starts)
+        self.level = (values @ weights).mean()
+        spread = ((values - self.level).square() @ weights).mean().sqrt()
+        self.spread = spread.where(spread > 0, 1.0)
+
+        # At the optimum t = phi'(q / p) in the worst context, where q / p lies between 1 and 1 / p.
+        ratio = 1 / weights[weights > 0].min()
+        steepest = ((divergence.phi(2 * ratio) - divergence.phi(ratio)) / ratio).item()
+        if divergence.reaches_zero_weights:
+            pole = divergence.slope_at_infinity - 1e-9
+            steepest = min(steepest, pole) if weights.all() else pole
+        # lam * radius bounds what lam adds to the value, so the ends of its range lose nothing that matters.
+        lams = [math.log(1e-8 / max(ball.radius, 1.0)), math.log(1e4 / self.unit)]
+        bounds = np.c_[region.bounds, lams, np.array([divergence.slope_at_one, steepest]) / self.unit]
+        limits = region.limits and (np.pad(region.limits[0], [(0, 0), (0, 2)]), *region.limits[1:])
+        self.region = Region(np.pad(region.units, [(0, 0), (0, 2)], constant_values=1), bounds, limits, tolerance=1e-9)
+        self.bounds, self.units = starts.new_tensor(bounds), starts.new_tensor(self.region.units)
+
+    def objective(self, z: Tensor) -> Tensor:
+        """Return the dual's own ``forward`` at ``(B, d + 2)``, standardised."""
+        x, lam = self.score.decisions(self.place(z[:, :-2])), self.spread * z[:, -2].exp()
+        smallest = map_blocks(lambda block: self._smallest(self.score.values(block)), x, self.score.gp.block_size)
+        lifted = torch.cat([x, lam[:, None], (smallest + lam * self.unit * z[:, -1])[:, None]], -1)
+        return (self.score.forward(lifted) - self.level) / self.spread
+
+    def lift(self, coordinates: Tensor) -> Tensor:
+        """Return coordinates with their exact duals."""
+        values = self._values(coordinates)
+        worst = self.score.ball.worst_case(values)
+        t = torch.where(worst.lam > 0, (worst.b - self._smallest(values)) / worst.lam, 0.0)
+        duals = torch.stack([(worst.lam / self.spread).log(), t / self.unit], -1)
+        return torch.cat([coordinates, duals], -1).clamp(*self.bounds)
+
+    def _values(self, coordinates: Tensor) -> Tensor:
+        return self.score.values(self.score.decisions(self.place(coordinates)))
+
+    def _smallest(self, values: Tensor) -> Tensor:
+        return values.where(self.score.ball.reachable, math.inf).amin(-1)
+
+
+def adam_round(joint: JointCoordinates, z: Tensor, first: float, last: float, steps: int = _ADAM_STEPS) -> Tensor:
+    """Take projected Adam steps of shrinking size, with no read from the device, and return the last points."""
+    momentum, power = torch.zeros_like(z), torch.zeros_like(z)
+    for step in range(1, steps + 1):
+        gradient = value_and_gradient(joint.objective, z)[1]
+        gradient = gradient.nan_to_num().clamp(-1e3, 1e3) * joint.units  # a step near the pole must not freeze the rest
+        momentum.lerp_(gradient, 0.2)
+        power.lerp_(gradient.square(), 0.05)
+        direction = momentum / (1 - 0.8**step) / ((power / (1 - 0.95**step)).sqrt() + 1e-12)
+        z = (z + first * (last / first) ** (step / steps) * direction).clamp(*joint.bounds)
+    return z

@@ -10,7 +10,7 @@ CressieRead(k)      sqrt(max(k, 2) b)
 import math
 
 from phidro.divergences import CressieRead, Divergence, as_divergence, check_radius
-from phidro.divergences.builtin import PowerDivergence, TotalVariation
+from phidro.divergences.divergence import PowerDivergence, TotalVariation
 
 
 def l1_bound(divergence: str | Divergence, radius: float) -> float:

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
-from phidro.ambiguity.base import as_contexts, check_values
-from phidro.ambiguity.phi_ball import PhiBall
+from phidro.ambiguity.phi_ball import PhiBall, as_contexts, check_values
 from phidro.divergences import ConvergenceError, check_radius, normalize_weights
+from phidro.kernels import RBF, Factor
 
 Lengthscale = float | Sequence[float] | Tensor
 Matrix = Tensor | Sequence[Sequence[float]]
@@ -106,6 +106,15 @@ class MMDBall:
         rows = values.detach().reshape(-1, len(self._weights)).cpu().double().numpy()
         adversary = torch.from_numpy(self._program.minimize(rows if maximize else -rows)).to(values).view(values.shape)
         return MMDWorstCase((adversary * values).sum(-1), adversary)
+
+    @property
+    def reachable(self) -> Tensor:
+        """``(n_contexts,)``: whether each context can have weight in the ball."""
+        return (self.weights > 0) | (self._radius > 0)
+
+    def with_radius(self, radius: float) -> Self:
+        """Return the ball of another size."""
+        return type(self)(self._contexts, radius, self._weights, kernel=self._kernel)
 
     def to(self, device: torch.device | str) -> Self:
         """Return the same ball on another device."""
@@ -211,8 +220,7 @@ def _rbf(contexts: Tensor, lengthscale: Lengthscale | None) -> Tensor:
     scale, d_c = torch.as_tensor(lengthscale, dtype=torch.float64, device="cpu").detach().flatten(), contexts.shape[-1]
     if len(scale) not in (1, d_c) or not (scale > 0).all():
         raise ValueError(f"lengthscale is {scale.tolist()}; give one positive number, or one per column ({d_c}).")
-    scaled = contexts / scale
-    return torch.cdist(scaled, scaled, compute_mode="donot_use_mm_for_euclid_dist").square().div(-2).exp()
+    return Factor(RBF, list(range(d_c)), scale)(contexts, contexts)
 
 
 def _root(kernel: np.ndarray, negligible: float = 0.0) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The φ-divergence ball."""
+"""The φ-divergence ball, and the checks of contexts and values that every ball makes."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -6,8 +6,15 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from phidro.ambiguity.base import as_contexts, check_values
-from phidro.divergences import Divergence, WorstCase, as_divergence, check_radius, normalize_weights, solve_worst_case
+from phidro.divergences import (
+    Divergence,
+    WorstCase,
+    as_divergence,
+    as_numbers,
+    check_radius,
+    normalize_weights,
+    solve_worst_case,
+)
 
 
 class PhiBall:
@@ -57,9 +64,53 @@ class PhiBall:
         values = check_values(values, len(self._weights))
         return solve_worst_case(values, self._weights.to(values.device), self._divergence, self._radius, maximize)
 
+    @property
+    def reachable(self) -> Tensor:
+        """``(n_contexts,)``: whether each context can have weight in the ball."""
+        return (self._weights > 0) | (self._divergence.reaches_zero_weights and self._radius > 0)
+
+    def with_radius(self, radius: float) -> Self:
+        """Return the ball of another size."""
+        return type(self)(self._contexts, self._divergence, radius, self._weights)
+
+    def without_unreachable(self) -> Self:
+        """Return the ball on its ``reachable`` contexts alone, which gives the same worst cases."""
+        kept = self.reachable
+        return (
+            self
+            if kept.all()
+            else type(self)(self._contexts[kept], self._divergence, self._radius, self._weights[kept])
+        )
+
     def to(self, device: torch.device | str) -> Self:
         """Return the same ball on another device."""
         return type(self)(self._contexts.to(device), self._divergence, self._radius, self._weights)
 
     def __repr__(self) -> str:
         return f"PhiBall({len(self._contexts)} contexts, {self._divergence!r}, radius={self._radius})"
+
+
+def as_contexts(contexts: Tensor | Sequence[Sequence[float]]) -> Tensor:
+    """Return a private floating-point copy of a table of contexts, or say what is wrong with it."""
+    contexts = as_numbers(contexts)
+    if contexts.numel() == 0:
+        raise ValueError("There are no contexts; give at least one, with at least one column.")
+    if contexts.ndim != 2:
+        raise ValueError(
+            f"contexts has shape {tuple(contexts.shape)}; give one row per context, (n_contexts, d_c). "
+            "For a single context variable use contexts.unsqueeze(-1)."
+        )
+    if not contexts.isfinite().all():
+        raise ValueError("contexts has a NaN or infinite entry; give finite numbers.")
+    return contexts.detach().clone()
+
+
+def check_values(values: Tensor, n_contexts: int) -> Tensor:
+    """Return the values as a floating-point tensor, if there is one per context."""
+    values = as_numbers(values)
+    if values.shape[-1:] != (n_contexts,):
+        raise ValueError(
+            f"values has shape {tuple(values.shape)} but there are {n_contexts} contexts; "
+            "give one value per context in the last dimension."
+        )
+    return values

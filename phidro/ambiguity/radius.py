@@ -10,7 +10,7 @@ from typing import Protocol
 from phidro.ambiguity import coverage
 from phidro.ambiguity.l1_bounds import radius_within_l1
 from phidro.divergences import Divergence, check_radius
-from phidro.divergences.builtin import TotalVariation
+from phidro.divergences.divergence import TotalVariation
 
 
 class RadiusRule(Protocol):

@@ -4,10 +4,10 @@ from botorch.models.model import Model
 from torch import Tensor
 
 from phidro.acquisition import ContextAcquisition
-from phidro.acquisition.base import standard_deviation
+from phidro.acquisition.analytic import standard_deviation
 from phidro.ambiguity import AmbiguitySet, PhiBall
 from phidro.divergences import as_divergence
-from phidro.models import Route
+from phidro.gp import ContextGP
 
 
 class ClosedForm(ContextAcquisition):
@@ -19,8 +19,8 @@ class ClosedForm(ContextAcquisition):
         super().__init__(model, ball)
         self.beta, self.radius, self.is_tv = beta, ball.radius, ball.divergence == as_divergence("tv")
 
-    def score(self, route: Route, x: Tensor) -> Tensor:
-        (mean, variance), weights = route.marginals(x), self.ball.weights
+    def score(self, gp: ContextGP, x: Tensor) -> Tensor:
+        (mean, variance), weights = gp.marginals(x), self.ball.weights
         if self.is_tv:
             penalty = self.radius / 2 * (mean.amax(-1) - mean.amin(-1))
         else:

@@ -11,7 +11,7 @@ from torch import Tensor
 from phidro.acquisition import DualUpperConfidenceBound, RobustUpperConfidenceBound
 from phidro.ambiguity import AmbiguitySet, MMDBall, PhiBall, data_driven_mmd_radius
 from phidro.bench.closed_forms import ClosedForm
-from phidro.models import ContextPosterior
+from phidro.gp import Layout, bind
 from phidro.study import Method
 from phidro.study.method import by_chance, default_gp
 
@@ -19,7 +19,7 @@ _BETA = 4.0
 
 
 def _reference_only(ball: PhiBall, n_observations: int) -> PhiBall:
-    return PhiBall(ball.contexts, ball.divergence, 0, ball.weights)
+    return ball.with_radius(0)
 
 
 def _worst_context(ball: PhiBall, n_observations: int) -> PhiBall:
@@ -40,7 +40,7 @@ def _data_driven_mmd(ball: PhiBall, n_observations: int) -> MMDBall:
 
 def _most_pessimistic(model: Model, ball: PhiBall, x: Tensor) -> Tensor:
     """StableOpt's choice: the context with the smallest lower confidence bound."""
-    mean, variance = ContextPosterior().route(model, ball.contexts, x[None]).marginals(x[None])
+    mean, variance = bind(model, Layout.of(x, ball.contexts)).marginals(x[None])
     return ((_BETA * variance.clamp(min=0)).sqrt() - mean)[0]
 
 

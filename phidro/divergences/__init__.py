@@ -8,10 +8,17 @@ Symbols used throughout:
 - ``lam``, ``b``: the duals of ``D(q || p) <= radius`` and of ``sum(q) = 1``.
 """
 
-from phidro.divergences.base import Divergence
-from phidro.divergences.builtin import CressieRead, as_divergence
-from phidro.divergences.checks import as_numbers, check_radius, normalize_weights
-from phidro.divergences.solve import ConvergenceError, WorstCase, solve_worst_case, worst_case
+from phidro.divergences.divergence import CressieRead, Divergence, as_divergence
+from phidro.divergences.power import weights_derivative
+from phidro.divergences.solve import (
+    ConvergenceError,
+    WorstCase,
+    as_numbers,
+    check_radius,
+    normalize_weights,
+    solve_worst_case,
+    worst_case,
+)
 
 __all__ = [
     "ConvergenceError",
@@ -23,5 +30,6 @@ __all__ = [
     "check_radius",
     "normalize_weights",
     "solve_worst_case",
+    "weights_derivative",
     "worst_case",
 ]

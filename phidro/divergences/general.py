@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from phidro.divergences.base import Divergence
+from phidro.divergences.divergence import Divergence
 from phidro.divergences.roots import bracket_root
 from phidro.divergences.rows import EPS, TINY, Solution, on_minimum, rounding_floor
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from phidro.divergences.builtin import PowerDivergence
+from phidro.divergences.divergence import CressieRead, Divergence, PowerDivergence
 from phidro.divergences.rows import TINY, Solution, on_minimum, rounding_floor
 
 _MAX_STEPS = 40
@@ -53,6 +53,25 @@ def solve_power(gaps: Tensor, weights: Tensor, divergence: PowerDivergence, radi
     lam = ((1 - k) * log_gain).exp() / theta
     b = (log_gain if k == 1 else ((1 - k) * log_gain).expm1() / (1 - k)) / theta
     return Solution(adversary, lam / divergence.scale, b, tilt.converged)
+
+
+def weights_derivative(
+    divergence: Divergence, reference: Tensor, values: Tensor, weights: Tensor, lam: Tensor, direction: Tensor
+) -> Tensor | None:
+    """Return how the adversary's weights change as the values move in a direction; None unless k >= 1.
+
+    q = p phi*'((b - v) / lam) moves by D / lam times a - direction, where D = p phi*'' = p (q / p)^(2 - k) / scale.
+    a is the regression of the direction on 1 and v, weighted by D, since the mass and the radius must stay spent.
+    """
+    if not ((type(divergence) is PowerDivergence or type(divergence) is CressieRead) and divergence.k >= 1):
+        return None
+    curvature = (reference * (weights / reference).pow(2 - divergence.k)).where(weights > 0, 0.0)
+    total = curvature.sum(-1, keepdim=True)
+    values, direction = (each - (curvature * each).sum(-1, keepdim=True) / total for each in (values, direction))
+    leverage = curvature * values
+    slope = (leverage * direction).sum(-1, keepdim=True) / (leverage * values).sum(-1, keepdim=True)
+    derivative = (slope * leverage - curvature * direction) / (divergence.scale * lam[..., None])
+    return derivative.nan_to_num(0.0, 0.0, 0.0)  # where lam is 0, all the weight stays on the minimum
 
 
 def _find_tilt(gaps: Tensor, weights: Tensor, k: float, target: float) -> _Tilt:

@@ -1,11 +1,10 @@
-"""A GP over candidates x contexts.
+"""A BoTorch model of x alone whose samples are robust values: a thin adapter over ``phidro.gp``.
 
-Symbols: B candidates x with d_x columns; n contexts c with d_c columns; N training points; L the Cholesky factor
-of the training covariance, noise included.
+Beside the symbols of that package: each of the B batches of a query has P *shared* rows, the same in every batch,
+followed by q rows of its *own*.
 """
 
-from phidro.models.blocks import map_blocks
-from phidro.models.fitting import fit_hyperparameters
-from phidro.models.routes import ContextPosterior, Route
+from phidro.models.model import RobustModel
+from phidro.models.posterior import RobustPosterior
 
-__all__ = ["ContextPosterior", "Route", "fit_hyperparameters", "map_blocks"]
+__all__ = ["RobustModel", "RobustPosterior"]

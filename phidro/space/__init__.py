@@ -1,7 +1,19 @@
 """Named parameters, their encoding as points of the unit cube, and the search over those points."""
 
-from phidro.space.constraints import LinearConstraint
-from phidro.space.encoding import Row, Space
-from phidro.space.parameters import Categorical, Integer, Parameter, Real
+from phidro.space.constraints import ConstrainedDomain, LinearConstraint
+from phidro.space.domain import Domain, Region, Score
+from phidro.space.parameters import Categorical, Integer, Parameter, Real, Row, Space
 
-__all__ = ["Categorical", "Integer", "LinearConstraint", "Parameter", "Real", "Row", "Space"]
+__all__ = [
+    "Categorical",
+    "ConstrainedDomain",
+    "Domain",
+    "Integer",
+    "LinearConstraint",
+    "Parameter",
+    "Real",
+    "Region",
+    "Row",
+    "Score",
+    "Space",
+]

@@ -1,15 +1,15 @@
-"""Linear constraints on parameters, and the space that they leave."""
+"""Linear constraints on parameters, and the domain that they leave."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from phidro.space.encoding import Space
-from phidro.space.parameters import Categorical, Integer, Parameter, Real, as_number
+from phidro.space.domain import Domain, Region, Score
+from phidro.space.parameters import Categorical, Integer, Real, Space, as_number
 from phidro.space.polytope import Polytope
 
 _SIFTED = 2**14  # Sobol points tried before a walk takes over
@@ -47,16 +47,16 @@ class LinearConstraint:
         return -math.inf if low is None else as_number(low), math.inf if high is None else as_number(high)
 
 
-class ConstrainedSpace(Space):
-    """A space whose samples, grid and neighbours all satisfy the constraints.
+class ConstrainedDomain(Domain):
+    """The points of a space that satisfy linear constraints.
 
     These are linear in *shares*: how far each numeric parameter is from low to high. A share differs from the
     parameter's column only on a log scale.
     """
 
-    def __init__(self, parameters: Mapping[str, Parameter], constraints: Sequence[LinearConstraint]) -> None:
-        super().__init__(parameters)
-        numeric = {name: kind for name, kind in parameters.items() if not isinstance(kind, Categorical)}
+    def __init__(self, space: Space, constraints: Sequence[LinearConstraint]) -> None:
+        super().__init__(space)
+        numeric = {name: kind for name, kind in space.parameters.items() if not isinstance(kind, Categorical)}
         for constraint in constraints:
             if not isinstance(constraint, LinearConstraint):
                 raise ValueError(f"{constraint!r} is not a phidro.LinearConstraint.")
@@ -69,74 +69,64 @@ class ConstrainedSpace(Space):
         lower, upper = (np.array([each.limits for each in constraints]).T - weights @ low) / sizes
         steps = np.array([kind.size - 1 if isinstance(kind, Integer) else 0 for kind in kinds])
         self._polytope = Polytope(weights * (high - low) / sizes[:, None], lower, upper, steps)
-        self._columns = [self.spans[name].start for name in numeric]
-        self._log_ratios = [math.log(k.high / k.low) if isinstance(k, Real) and k.log else 0 for k in kinds]
+        self._columns = [space.spans[name].start for name in numeric]
+        self._logs = {
+            space.spans[name].start: math.log(kind.high / kind.low)
+            for name, kind in numeric.items()
+            if isinstance(kind, Real) and kind.log
+        }
         if self._polytope.member_near(np.full(len(numeric), 0.5)) is None:
             raise ValueError("No values within the parameters' ranges satisfy all the constraints.")
 
-    def allowed(self, points: Tensor) -> Tensor:
-        return points[self._holds(points)]
+    def holds(self, points: Tensor) -> Tensor:
+        shares = self._as_shares(points)[..., self._columns].cpu().numpy()
+        return torch.as_tensor(self._polytope.holds(shares), device=points.device)
 
     def sample(self, n: int, seed: int) -> Tensor:
         """Return the points of a Sobol sequence that are allowed, then those of a random walk if they are too few."""
         points = super().sample(max(n, _SIFTED), seed)
-        sifted = self.allowed(points)[:n]
+        sifted = points[self.holds(points)][:n]
         if len(sifted) == n:
             return sifted
-        walked = points[: n - len(sifted)]
-        tied = self._polytope.matrix.any(0)
-        shares = np.where(tied, self._polytope.walk(len(walked), seed), self._shares(walked))
-        members = [member for each in shares if (member := self._polytope.member_near(each)) is not None]
-        walked = self._with_shares(
-            walked[: len(members)], torch.as_tensor(np.reshape(members, (-1, len(self._columns))))
-        )
-        return torch.cat([sifted, self.allowed(walked)])
+        shares, tied = self._as_shares(points[: n - len(sifted)]), self._polytope.matrix.any(0)
+        shares[:, np.array(self._columns)[tied]] = torch.from_numpy(self._polytope.walk(len(shares), seed)[:, tied])
+        walked = self._as_points(self._mended(shares))
+        return torch.cat([sifted, walked[self.holds(walked)]])
 
     def random(self, n: int) -> Tensor:
         return self.sample(n, seed=int(torch.randint(2**31, ())))
 
-    def grid(self) -> Tensor:
-        return self.allowed(super().grid())
+    def _ascend(self, score: Score, points: Tensor) -> Tensor:
+        """Ascend in all the numeric columns, round the integers, and ascend again with these held."""
+        shares, units = self._as_shares(points), np.zeros(points.shape)
+        units[:, self._columns] = 1
+        for column, ratio in self._logs.items():  # a log scale needs small moves near its lower end
+            units[:, column] = ratio * (shares[:, column].cpu().numpy() + 1 / math.expm1(ratio))
+        matrix, lower, upper = self._polytope.inner_limits
+        limits = matrix @ np.eye(self.space.width)[self._columns], lower, upper
+        region = Region(units, np.outer([0, 1], np.ones(self.space.width)), limits, self._as_points)
+        shares = self._mended(score.ascend(shares, region))
+        if self._polytope.steps.any():
+            units[:, self.space.discrete_columns] = 0
+            shares = self._mended(score.ascend(shares, region))
+        ascended = self._as_points(shares)
+        return ascended.where((self.holds(ascended) & (score.at(ascended) > score.at(points)))[:, None], points)
 
-    def neighbours(self, points: Tensor) -> Tensor:
-        variants = super().neighbours(points)
-        return variants.where(self._holds(variants)[..., None], points[:, None, :])
+    def _mended(self, shares: Tensor) -> Tensor:
+        """Move each row to a near member of the polytope, where there is one."""
+        numbers, shares = shares[:, self._columns].cpu().numpy(), shares.clone()
+        members = [each if (member := self._polytope.member_near(each)) is None else member for each in numbers]
+        shares[:, self._columns] = shares.new_tensor(np.array(members))
+        return shares
 
-    def ascend(self, score: Callable[[Tensor], Tensor], point: Tensor) -> Tensor:
-        """Return an allowed point that scores at least as well: ascend in all numeric columns, round, and ascend again.
+    def _as_shares(self, points: Tensor) -> Tensor:
+        shares = points.clone()
+        for column, ratio in self._logs.items():
+            shares[..., column] = (ratio * points[..., column]).expm1() / math.expm1(ratio)
+        return shares
 
-        ``score`` takes one point, ``(width,)``, and is differentiable.
-        """
-
-        def loss(shares: np.ndarray) -> tuple[float, np.ndarray]:
-            with torch.enable_grad():
-                free = point.new_tensor(shares).requires_grad_()
-                value = -score(self._with_shares(point, free))
-                return value.item(), torch.autograd.grad(value, free)[0].cpu().numpy()
-
-        polytope, start = self._polytope, self._shares(point)
-        # The slope of each share in its column: a log scale needs small moves near its lower end.
-        units = np.array(
-            [r * (s + 1 / math.expm1(r)) if r else 1 for r, s in zip(self._log_ratios, start, strict=True)]
-        )
-        found = polytope.member_near(polytope.descend(loss, start, units))
-        if found is not None and polytope.steps.any():
-            found = polytope.member_near(polytope.descend(loss, found, units * (polytope.steps == 0)))
-        if found is None:
-            return point
-        ascended = self._with_shares(point, point.new_tensor(found))
-        with torch.no_grad():
-            return ascended if self._holds(ascended) and score(ascended) > score(point) else point
-
-    def _holds(self, points: Tensor) -> Tensor:
-        return torch.as_tensor(self._polytope.holds(self._shares(points)), device=points.device)
-
-    def _shares(self, points: Tensor) -> np.ndarray:
-        columns = zip(self._log_ratios, points[..., self._columns].unbind(-1), strict=True)
-        return torch.stack([(r * c).expm1() / math.expm1(r) if r else c for r, c in columns], -1).cpu().numpy()
-
-    def _with_shares(self, points: Tensor, shares: Tensor) -> Tensor:
-        columns = zip(self._log_ratios, shares.unbind(-1), strict=True)
-        points = points.clone()
-        points[..., self._columns] = torch.stack([(s * math.expm1(r)).log1p() / r if r else s for r, s in columns], -1)
+    def _as_points(self, shares: Tensor) -> Tensor:
+        points = shares.clone()
+        for column, ratio in self._logs.items():
+            points[..., column] = (shares[..., column] * math.expm1(ratio)).log1p() / ratio
         return points

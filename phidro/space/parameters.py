@@ -1,13 +1,18 @@
-"""The kinds of parameter and context, and how each maps to the model's columns in [0, 1]."""
+"""The kinds of parameter and context, and the encoding of named ones as points of the unit cube."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, ClassVar
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.quasirandom import SobolEngine
+
+Row = dict[str, Any]
 
 _LARGEST = 1e100  # the model squares these numbers
 
@@ -137,9 +142,6 @@ class Categorical:
             raise ValueError(f"{value!r} is not one of {list(self.levels)}")
         return self.levels[self.levels.index(value)]
 
-    def encode(self, value: Hashable) -> list[float]:
-        return [float(value == level) for level in self.levels]
-
     def decode(self, columns: list[float]) -> Hashable:
         return self.levels[columns.index(max(columns))]
 
@@ -151,3 +153,91 @@ class Categorical:
 
 
 Parameter = Real | Integer | Categorical
+
+
+class Space:
+    """Converts between rows, which map names to values, and float64 points on the CPU."""
+
+    def __init__(self, parameters: Mapping[str, Parameter]) -> None:
+        for name, parameter in parameters.items():
+            if not isinstance(parameter, Parameter):
+                raise ValueError(f"{name!r} is {parameter!r}; give a phidro.Real, Integer or Categorical.")
+        self.parameters = dict(parameters)
+        edges = [0, *accumulate(parameter.width for parameter in parameters.values())]
+        self.spans = {name: slice(*edges[i : i + 2]) for i, name in enumerate(parameters)}
+        self.width = edges[-1]
+        self.size = math.prod(parameter.size for parameter in parameters.values())
+        continuous = [self.spans[name].start for name, each in parameters.items() if isinstance(each, Real)]
+        self.discrete_columns = [column for column in range(self.width) if column not in continuous]
+
+    def check(self, row: Mapping[str, Any]) -> Row:
+        """Return this space's part of a row, in plain form, or say which value is wrong."""
+        checked = {}
+        for name, parameter in self.parameters.items():
+            if name not in row:
+                raise ValueError(f"{name!r} is missing")
+            try:
+                checked[name] = parameter.check(row[name])
+            except ValueError as error:
+                raise ValueError(f"{name!r}: {error}") from None
+        return checked
+
+    def check_known(self, row: Mapping[str, Any]) -> Row:
+        """Return the same for those values that the row has. ``None`` is a value only where it is a level."""
+        known = {
+            name: kind
+            for name, kind in self.parameters.items()
+            if name in row and (not is_blank(row[name]) or _is_level(row[name], kind))
+        }
+        return Space(known).check(row)
+
+    def covers(self, row: Row) -> bool:
+        """Return whether a checked row has all of this space's values."""
+        return self.parameters.keys() <= row.keys()
+
+    def encode(self, rows: Sequence[Mapping[str, Any]]) -> Tensor:
+        """Return checked rows as points, ``(len(rows), width)``."""
+        points = np.zeros((len(rows), self.width))
+        for name, kind in self.parameters.items():
+            start, values = self.spans[name].start, [row[name] for row in rows]
+            if isinstance(kind, Categorical):
+                columns = {level: column for column, level in enumerate(kind.levels, start)}
+                points[range(len(rows)), [columns[value] for value in values]] = 1
+            else:
+                points[:, start] = [kind.encode(value)[0] for value in values]
+        return torch.from_numpy(points)
+
+    def decode(self, points: Tensor) -> list[Row]:
+        """Return points as rows."""
+        return [
+            {name: kind.decode(point[self.spans[name]]) for name, kind in self.parameters.items()}
+            for point in points.tolist()
+        ]
+
+    def from_unit(self, uniform: Tensor) -> Tensor:
+        """Turn uniform numbers, one column per parameter, into points."""
+        kinds = self.parameters.values()
+        return torch.cat([kind.from_unit(column) for kind, column in zip(kinds, uniform.T, strict=True)], -1)
+
+    def sample(self, n: int, seed: int) -> Tensor:
+        """Return the first n points of a scrambled Sobol sequence."""
+        return self.from_unit(SobolEngine(len(self.parameters), scramble=True, seed=seed).draw(n, dtype=torch.float64))
+
+    def grid(self) -> Tensor:
+        """Return every point of a space with no ``Real`` in it."""
+        axes = [(torch.arange(kind.size, dtype=torch.float64) + 0.5) / kind.size for kind in self.parameters.values()]
+        return self.from_unit(torch.cartesian_prod(*axes).reshape(-1, len(axes)))
+
+    def neighbours(self, points: Tensor) -> Tensor:
+        """Return each point, then its variants with one discrete parameter changed: ``(n, variants, width)``."""
+        variants = [points[:, None, :]]
+        for name, kind in self.parameters.items():
+            if not isinstance(kind, Real):
+                others = torch.stack([kind.alternatives(point[self.spans[name]]) for point in points])
+                variants.append(points[:, None, :].repeat(1, others.shape[1], 1))
+                variants[-1][..., self.spans[name]] = others
+        return torch.cat(variants, 1)
+
+
+def _is_level(value: Any, kind: Parameter) -> bool:
+    return isinstance(kind, Categorical) and isinstance(value, str | None) and value in kind.levels

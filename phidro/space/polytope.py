@@ -1,10 +1,10 @@
 """Points of the unit cube that satisfy linear constraints, some columns being whole steps."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import Bounds, LinearConstraint, milp, minimize
+import scipy.optimize
+from scipy.optimize import Bounds, milp
 
 _TOLERANCE = 1e-12  # rounding alone; each row of the matrix has absolute sum 1
 _MARGIN = 1e-10  # an ascent stays this far inside an inequality, which then holds whatever the order of a sum
@@ -40,9 +40,9 @@ class Polytope:
             integrality=np.r_[self.steps > 0, np.zeros(k)],
             bounds=Bounds(0, np.r_[scale, np.ones(k)]),
             constraints=[
-                LinearConstraint(np.c_[self.matrix / scale, 0 * self.matrix], self.lower, self.upper),
-                LinearConstraint(np.c_[shares, identity], lb=point),
-                LinearConstraint(np.c_[shares, -identity], ub=point),
+                scipy.optimize.LinearConstraint(np.c_[self.matrix / scale, 0 * self.matrix], self.lower, self.upper),
+                scipy.optimize.LinearConstraint(np.c_[shares, identity], lb=point),
+                scipy.optimize.LinearConstraint(np.c_[shares, -identity], ub=point),
             ],
             options={"node_limit": 10_000},
         ).x
@@ -56,7 +56,7 @@ class Polytope:
         This is hit-and-run along differences of corners, which suits a flat or thin polytope as well as a round one.
         """
         random, k = np.random.default_rng(seed), len(self.steps)
-        limits = LinearConstraint(self.matrix, self.lower, self.upper)
+        limits = scipy.optimize.LinearConstraint(self.matrix, self.lower, self.upper)
         costs = np.r_[np.eye(k), random.normal(size=(k, k))]
         corners = np.array([milp(cost, bounds=Bounds(0, 1), constraints=limits).x for cost in [*costs, *-costs]])
         faces = np.r_[self.matrix, np.eye(k)]
@@ -71,36 +71,11 @@ class Polytope:
             points += (back + random.random(n) * (forth - back))[:, None] * directions
         return points.clip(0, 1)
 
-    def descend(
-        self, loss: Callable[[np.ndarray], tuple[float, np.ndarray]], start: np.ndarray, units: np.ndarray
-    ) -> np.ndarray:
-        """Return a local minimum, by SLSQP, of a loss that gives its value and gradient. Steps are ignored.
-
-        ``units`` has the size of a large move in each column, or 0 for a column that must stay as it is.
-        """
-        moves = np.diag(units)[:, units > 0]
-        if not moves.size:
-            return start
-        rates, sums, equal = self.matrix @ moves, self.matrix @ start, self.lower == self.upper
-        margin = np.where(equal, 0, _MARGIN)
-        lower, upper = self.lower + margin - sums, self.upper - margin - sums
-        groups = [rows & rates.any(-1) for rows in (equal, ~equal)]
-
-        def moved_loss(move: np.ndarray) -> tuple[float, np.ndarray]:
-            value, gradient = loss((start + moves @ move).clip(0, 1))
-            return value, gradient @ moves
-
-        found = minimize(
-            moved_loss,
-            np.zeros(moves.shape[1]),
-            jac=True,
-            method="SLSQP",
-            bounds=Bounds(*((edge - start)[units > 0] / units[units > 0] for edge in (0, 1))),
-            constraints=[LinearConstraint(rates[rows], lower[rows], upper[rows]) for rows in groups if rows.any()],
-            options={"maxiter": 100, "ftol": 1e-7},
-        )
-        point = start + moves @ found.x
-        return np.where(abs(point - point.round()) < _TOLERANCE / 10, point.round(), point).clip(0, 1)
+    @property
+    def inner_limits(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The matrix, and the limits that an ascent keeps to."""
+        margin = np.minimum((self.upper - self.lower) / 2, _MARGIN)
+        return self.matrix, self.lower + margin, self.upper - margin
 
     def _round(self, point: np.ndarray) -> np.ndarray:
         return np.where(self.steps > 0, (point * self.steps).round() / self.steps.clip(min=1), point).clip(0, 1)

@@ -17,7 +17,7 @@ MAX_ROWS = 5_000  # an exact GP takes minutes here, and its cost grows with the 
 ROUNDING = 0.01  # a real value within this share of its range from a planned one is that value, rounded
 
 
-class History:
+class Ledger:
     """Rows in the order told. The outcome is a number, ``FAILED``, or ``None`` while the experiment is pending.
 
     Only a finished row is sure to have every context. No result matches a pending row above it, so telling a

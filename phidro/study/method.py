@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from botorch.acquisition import AcquisitionFunction
@@ -15,8 +16,8 @@ from gpytorch.priors import LogNormalPrior
 from torch import Tensor
 
 from phidro.acquisition import RobustAverageConfidenceBound, RobustPosteriorMean
-from phidro.ambiguity import AmbiguitySet, PhiBall
-from phidro.models import ContextPosterior, fit_hyperparameters
+from phidro.ambiguity import AmbiguitySet
+from phidro.gp import ContextGP, Layout, bind, fit_hyperparameters
 
 
 def default_gp(inputs: Tensor, outcomes: Tensor, d_x: int) -> Model:
@@ -44,27 +45,27 @@ def default_gp(inputs: Tensor, outcomes: Tensor, d_x: int) -> Model:
     return SingleTaskGP(inputs, outcomes, likelihood=likelihood, covar_module=kernel, outcome_transform=None)
 
 
-def default_acquisition(model: Model, ball: AmbiguitySet, beta: float = 1.5) -> AcquisitionFunction:
-    """The bound on the average. Its curiosity fades, so that n experiments pay of the order of sqrt(n) for it.
+class FadingBound(RobustAverageConfidenceBound):
+    """The default: a bound on the average whose curiosity is 0.3 / sqrt(n), for a GP of n experiments.
 
-    n is read from the GP within the model, however that is wrapped. A model with no GP gets the plain bound.
+    They then pay of the order of sqrt(n) for it in all. A model that does not show its rows gets the plain bound.
     """
-    held = (getattr(part, "train_targets", None) for part in model.modules())
-    n = max((targets.shape[-1] for targets in held if isinstance(targets, Tensor)), default=math.inf)
-    return RobustAverageConfidenceBound(model, ball, beta, curiosity=0.3 / math.sqrt(n))
+
+    def _price(self, gp: ContextGP) -> float:
+        return 0.3 / math.sqrt(gp.n_observations)
 
 
-def same_ball(ball: PhiBall, n_observations: int) -> AmbiguitySet:
+def same_ball(ball: AmbiguitySet, n_observations: int) -> AmbiguitySet:
     """The adversary that the user asked for."""
     return ball
 
 
-def most_uncertain(model: Model, ball: PhiBall, x: Tensor) -> Tensor:
+def most_uncertain(model: Model, ball: AmbiguitySet, x: Tensor) -> Tensor:
     """Prefer the context in which the outcome at x is least known."""
-    return ContextPosterior().route(model, ball.contexts, x[None]).marginals(x[None])[1][0]
+    return bind(model, Layout.of(x, ball.contexts)).marginals(x[None])[1][0]
 
 
-def by_chance(model: Model | None, ball: PhiBall, x: Tensor) -> Tensor:
+def by_chance(model: Model | None, ball: AmbiguitySet, x: Tensor) -> Tensor:
     """Draw the context from the reference distribution."""
     return ball.weights / torch.empty_like(ball.weights).exponential_()
 
@@ -89,9 +90,14 @@ class Method:
 
     model: Callable[[Tensor, Tensor, int], Model] = default_gp
     fit: Callable[[Model], object] = fit_hyperparameters
-    ambiguity: Callable[[PhiBall, int], AmbiguitySet] = same_ball
-    acquisition: Callable[[Model, AmbiguitySet], AcquisitionFunction] | None = default_acquisition
-    context: Callable[[Model, PhiBall, Tensor], Tensor] = most_uncertain
+    ambiguity: Callable[[Any, int], AmbiguitySet] = same_ball
+    acquisition: Callable[[Model, AmbiguitySet], AcquisitionFunction] | None = FadingBound
+    context: Callable[[Model, Any, Tensor], Tensor] = most_uncertain
     criterion: Callable[[Model, AmbiguitySet], AcquisitionFunction] = RobustPosteriorMean
     raw_samples: int = 512
     num_restarts: int = 8
+
+    @property
+    def _sees_untried_levels_alike(self) -> bool:
+        """Whether one level of a context that no row has can stand for all the others."""
+        return self.model is default_gp and self.ambiguity is same_ball

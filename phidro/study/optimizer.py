@@ -10,16 +10,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from phidro.ambiguity import CoverDistribution, PhiBall, RadiusRule, as_radius_rule
-from phidro.divergences import Divergence, as_divergence
+from phidro.ambiguity import AmbiguitySet, CoverDistribution, PhiBall, RadiusRule, as_radius_rule
+from phidro.divergences import Divergence, as_divergence, check_radius
 from phidro.seeding import derive_seed, seeded
-from phidro.space import Row, Space
-from phidro.space.constraints import ConstrainedSpace, LinearConstraint
-from phidro.space.parameters import Parameter, Real
-from phidro.study.belief import Belief
-from phidro.study.history import History, Rows
+from phidro.space import ConstrainedDomain, Domain, LinearConstraint, Parameter, Real, Row, Space
+from phidro.study.belief import Belief, Fitter
+from phidro.study.history import Ledger, Rows
 from phidro.study.method import Method
-from phidro.study.planning import Unfinished, blind_batch, guided_batch
 from phidro.study.recommendation import Recommendation, Sweep, assess
 from phidro.study.reference import (
     GivenReference,
@@ -29,7 +26,7 @@ from phidro.study.reference import (
     given_contexts,
     observed_contexts,
 )
-from phidro.study.surrogate import Fitter
+from phidro.study.rules import Guided, Rule, SpaceFilling, Unfinished, fill_batch
 
 MAX_BATCH = 500
 
@@ -101,8 +98,8 @@ class Optimizer:
                 "choose_context=True needs a reference list or distribution: contexts that the optimizer picked say "
                 "nothing about those that occur in use."
             )
-        self._decisions = ConstrainedSpace(parameters, constraints) if constraints else Space(parameters)
-        self._contexts, self._outcome = Space(contexts), outcome
+        self._decisions, self._contexts, self._outcome = Space(parameters), Space(contexts), outcome
+        self._domain = ConstrainedDomain(self._decisions, constraints) if constraints else Domain(self._decisions)
         self._divergence, self._radius = as_divergence(divergence), as_radius_rule(radius)
         observed = isinstance(reference, ObservedReference)
         if observed and isinstance(self._radius, CoverDistribution) and self._contexts.size == math.inf:
@@ -118,9 +115,9 @@ class Optimizer:
             else given_contexts(reference, self._contexts, n_contexts, self._seed)
         )
         self._fitter = Fitter(self._method, self._decisions.width, maximize, refit_every, self._seed)
-        self._history = History(self._decisions, self._contexts, outcome)
+        self._history = Ledger(self._decisions, self._contexts, outcome)
         if not observed:
-            self._ball()  # a rule that does not suit the reference says so before any experiment is run
+            _ = self.radius  # a rule that does not suit the reference says so before any experiment is run
 
     @property
     def history(self) -> pd.DataFrame:
@@ -150,7 +147,7 @@ class Optimizer:
     @property
     def radius(self) -> float:
         """The radius as of now, which a rule may change as rows arrive."""
-        return self._ball()[0].radius
+        return self._weighted_contexts(spare=0)[1]
 
     def tell(self, rows: Rows) -> None:
         """Add experiments, as dicts or a DataFrame, with every parameter, every context and the outcome.
@@ -170,12 +167,16 @@ class Optimizer:
             raise ValueError(f"n must be a whole number from 1 to {MAX_BATCH}, got {n!r}.")
         with self._seeded(self._history.rows):
             guided = len(self._history.finished) >= self._n_initial and self._method.acquisition is not None
-            ball, contexts = self._ball() if guided or self._choose_context else (None, [])
-            if guided and ball:
-                batch = guided_batch(n, self._belief(ball), self._fitter, self._unfinished(), self._choose_context)
-            else:
-                batch = blind_batch(n, self._blind_candidates(n), self._unfinished(), ball, self._choose_context)
-        return [self._decisions.decode(x[None])[0] | ({} if c is None else contexts[c]) for x, c in batch.picks]
+            spare = n if self._choose_context else 1
+            ball, contexts = self._ball(spare=spare) if guided or self._choose_context else (None, [])
+            unfinished = self._unfinished()
+            rule: Rule = (
+                Guided.after(unfinished, self._belief(ball))
+                if guided and ball
+                else SpaceFilling(self._blind_candidates(n), ball)
+            )
+            picks = fill_batch(n, rule, unfinished, ball if self._choose_context else None)
+        return [self._decisions.decode(x[None])[0] | ({} if c is None else contexts[c]) for x, c in picks]
 
     def recommend(self, radius: float | None = None) -> Recommendation:
         """Return the decision with the best worst case under the model, which need not have been tried.
@@ -183,17 +184,16 @@ class Optimizer:
         ``radius`` stands in for the study's own; 0 gives the decision that is best on average.
         """
         with self._seeded(self._results()):
-            ball, contexts = self._ball(radius)
-            belief = self._belief(ball)
+            belief = self._belief(self._ball(radius, spare=1)[0])
             x = belief.recommended()[0]
-            return assess(belief.surrogate, ball, x, self._decisions.decode(x[None])[0], contexts)
+            return assess(belief, x, self._decisions.decode(x[None])[0], *self._ball(radius))
 
     def assess(self, decision: Mapping[str, Any]) -> Recommendation:
         """Return the figures that ``recommend`` gives for its own choice, for any decision."""
         row = self._decisions.check(decision)
         with self._seeded(self._results()):
             ball, contexts = self._ball()
-            return assess(self._belief(ball).surrogate, ball, self._encode([row])[0], row, contexts)
+            return assess(self._belief(ball), self._encode([row])[0], row, ball, contexts)
 
     def sweep(
         self, decisions: Sequence[Mapping[str, Any]] | None = None, radii: Sequence[float] | None = None
@@ -205,9 +205,9 @@ class Optimizer:
             radii: By default from 0 to three times the study's radius, or to 1 if that is more.
         """
         with self._seeded(self._results()):
-            belief = self._belief(self._ball()[0])
+            belief = self._belief(self._ball(spare=1)[0])
             if radii is None:
-                widest = 3 * belief.ball.radius if 1 < 3 * belief.ball.radius < math.inf else 1
+                widest = 3 * self.radius if 1 < 3 * self.radius < math.inf else 1
                 radii = [widest * (step / 120) ** 2 for step in range(121)]
             if decisions is None:
                 decisions = self._decisions.decode(belief.leaders(radii[:: max(len(radii) // 6, 1)]))
@@ -232,32 +232,41 @@ class Optimizer:
             raise ValueError("There is nothing to recommend from yet; at least one experiment must have an outcome.")
         return rows
 
-    def _belief(self, ball: PhiBall) -> Belief:
+    def _belief(self, ball: AmbiguitySet) -> Belief:
         rows = self._history.finished
         inputs = torch.cat([self._encode(rows), self._contexts.encode(rows).to(self._device)], -1)
         surrogate = self._fitter.surrogate(inputs, inputs.new_tensor([row[self._outcome] for row in rows]))
-        return Belief(self._decisions, self._method, surrogate, ball, self._encode(self._history.failed))
+        failed = self._encode(self._history.failed)
+        return Belief(self._domain, self._method, surrogate, ball, failed, surrogate.model, inputs)
 
-    def _ball(self, radius: float | None = None) -> tuple[PhiBall, list[Row]]:
-        """Return the ball for the rows told so far, and its contexts in plain form."""
-        reference = self._reference
+    def _ball(self, radius: float | None = None, spare: int | None = None) -> tuple[PhiBall, list[Row]]:
+        """Return the ball for the rows told so far, and its contexts in plain form.
+
+        A search may need only ``spare`` of the levels that no row has, since the model cannot tell these apart.
+        """
+        reference, radius = self._weighted_contexts(spare if self._method._sees_untried_levels_alike else None, radius)
+        contexts = self._contexts.encode(reference.rows).to(self._device)
+        return PhiBall(contexts, self._divergence, radius, reference.weights), [dict(row) for row in reference.rows]
+
+    def _weighted_contexts(self, spare: int | None, radius: float | None = None) -> tuple[WeightedContexts, float]:
+        reference, history = self._reference, self._history
         if not isinstance(reference, WeightedContexts):
-            observed = [row for row in self._history.rows if self._contexts.covers(row)]
+            observed = [row for row in history.rows if self._contexts.covers(row)]
             reference = observed_contexts(reference, observed, self._contexts, self._n_contexts, self._seed)
-        rows, step = reference.rows, max(len(self._history.finished), 1)
+        reference, count = reference.with_missing_levels(self._contexts, history.rows, spare)
         if radius is None:
-            possible = self._contexts.size if reference.samples and self._contexts.size < math.inf else len(rows)
+            possible = self._contexts.size if reference.samples and self._contexts.size < math.inf else count
+            step = max(len(history.finished), 1)
             radius = self._radius(self._divergence, step=step, samples=reference.samples, contexts=int(possible))
-        ball = PhiBall(self._contexts.encode(rows).to(self._device), self._divergence, radius, reference.weights)
-        return ball, [dict(row) for row in rows]
+        return reference, check_radius(radius)
 
     def _blind_candidates(self, n: int) -> Tensor:
         """Continue one Sobol sequence through the initial design, untried points first; after it, draw at random."""
-        space, rows = self._decisions, self._history.rows
+        domain, rows = self._domain, self._history.rows
         if len(self._history.finished) >= self._n_initial:
-            return space.random(16 * n + 256)
-        candidates = space.sample(len(rows) + 16 * n + 256, self._seed)[len(rows) :]
-        tried = set(map(tuple, space.encode(rows).tolist()))
+            return domain.random(16 * n + 256)
+        candidates = domain.sample(len(rows) + 16 * n + 256, self._seed)[len(rows) :]
+        tried = set(map(tuple, self._decisions.encode(rows).tolist()))
         return candidates[torch.tensor([tuple(x) in tried for x in candidates.tolist()]).int().argsort(stable=True)]
 
     def _unfinished(self) -> list[Unfinished]:

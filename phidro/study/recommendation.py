@@ -3,18 +3,14 @@
 from dataclasses import dataclass
 
 import torch
-from botorch.models.model import Model
-from botorch.utils.sampling import draw_sobol_normal_samples
-from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
-from phidro.ambiguity import AmbiguitySet
-from phidro.models import ContextPosterior
+from phidro.ambiguity import PhiBall
+from phidro.models.sampler import standard_normals
 from phidro.space import Row
-from phidro.study.surrogate import Surrogate
+from phidro.study.belief import Belief
 
 _SAMPLES = 1024
-_JOINT_CONTEXTS = 512
 
 
 @dataclass(frozen=True)
@@ -61,12 +57,16 @@ class Sweep:
 
 
 @torch.no_grad()
-def assess(surrogate: Surrogate, ball: AmbiguitySet, x: Tensor, parameters: Row, contexts: list[Row]) -> Recommendation:
+def assess(belief: Belief, x: Tensor, parameters: Row, ball: PhiBall, contexts: list[Row]) -> Recommendation:
     """Return the assessment of the encoded decision x, whose plain form is ``parameters``."""
-    samples = sample_outcomes(surrogate.model, x, ball.contexts)
-    both = surrogate.level + surrogate.scale * torch.stack([ball.worst_case(samples).value, samples @ ball.weights])
+    surrogate, reachable = belief.surrogate, ball.without_unreachable()
+    normals = standard_normals(_SAMPLES, len(reachable.contexts), 0, x.device)
+    samples = belief.gp(reachable.contexts).sample(x, normals)
+    both = surrogate.level + surrogate.scale * torch.stack(
+        [reachable.worst_case(samples).value, samples @ reachable.weights]
+    )
     low, middle, high = both.quantile(both.new_tensor([0.025, 0.5, 0.975]), dim=-1).tolist()
-    expected = ContextPosterior().route(surrogate.model, ball.contexts, x[None]).mean(x[None])[0]
+    expected = belief.gp(ball.contexts).mean(x[None])[0]
     return Recommendation(
         parameters=parameters,
         value=middle[0],
@@ -78,24 +78,3 @@ def assess(surrogate: Surrogate, ball: AmbiguitySet, x: Tensor, parameters: Row,
         reference_weights=ball.weights.tolist(),
         outcomes=(surrogate.level + surrogate.scale * expected).tolist(),
     )
-
-
-def sample_outcomes(model: Model, x: Tensor, contexts: Tensor) -> Tensor:
-    """Return posterior samples of the outcome at x in each context, ``(samples, n)``.
-
-    They are exact up to 1,024 contexts. Beyond that, each block of 512 is drawn jointly with the same 512 random
-    anchors, so only the correlation that the anchors leave unexplained is lost between blocks.
-    """
-    order = torch.randperm(len(contexts)).to(x.device)
-    points = torch.cat([x.expand(len(contexts), -1), contexts[order]], -1)
-    anchors, rest = points[:_JOINT_CONTEXTS], points[_JOINT_CONTEXTS:]
-    shared = draw_sobol_normal_samples(len(anchors), _SAMPLES, device=x.device, dtype=x.dtype)
-    blocks: list[Tensor] = []
-    for block in rest.split(_JOINT_CONTEXTS):
-        joint = model.posterior(torch.cat([anchors, block])).distribution
-        covariance = joint.covariance_matrix.clone()
-        covariance.diagonal().add_(1e-10)  # outcomes are standardised; nearby contexts make the matrix singular
-        normal = torch.cat([shared, torch.randn_like(shared[:, : len(block)])], -1)
-        drawn = joint.mean + normal @ psd_safe_cholesky(covariance).T
-        blocks.append(drawn[:, len(anchors) :] if blocks else drawn)
-    return torch.cat(blocks, -1)[:, order.argsort()]

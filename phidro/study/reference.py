@@ -12,7 +12,7 @@ from torch.quasirandom import SobolEngine
 from phidro.divergences import normalize_weights
 from phidro.space import Row, Space
 from phidro.space.parameters import Categorical, Real
-from phidro.study.sampling import sample_contexts
+from phidro.study.distributions import sample_contexts
 
 GivenReference = (
     Sequence[Mapping[str, Any]] | Sequence[tuple[Mapping[str, Any], float]] | Distribution | Mapping[str, Distribution]
@@ -26,6 +26,25 @@ class WeightedContexts:
     rows: list[Row]
     weights: list[float]
     samples: int | None
+
+    def with_missing_levels(
+        self, space: Space, tried: Sequence[Row] = (), spare: int | None = None
+    ) -> tuple["WeightedContexts", int]:
+        """Add each level that no context has: it has no weight, yet some divergences can reach it.
+
+        Of the levels that no ``tried`` row has either, only ``spare`` are added, if that is given. The second result
+        is the number of contexts that there are with all of them.
+        """
+        rows, count = list(self.rows), len(self.rows)
+        for name, kind in space.parameters.items():
+            if isinstance(kind, Categorical):
+                listed, known = {row[name] for row in self.rows}, {row[name] for row in tried if name in row}
+                missing = [level for level in kind.levels if level not in listed]
+                skipped = set() if spare is None else set([level for level in missing if level not in known][spare:])
+                others = {tuple((row | {name: None}).values()): row for row in self.rows if missing}.values()
+                rows += [row | {name: level} for level in missing if level not in skipped for row in others]
+                count += len(missing) * len(others)
+        return WeightedContexts(rows, self.weights + [0.0] * (len(rows) - len(self.rows)), self.samples), count
 
 
 @dataclass(frozen=True)
@@ -113,17 +132,9 @@ def _smooth(rows: list[Row], space: Space, bandwidth: float | None, n: int, seed
 
 
 def _tally(rows: list[Row], weights: list[float], space: Space, samples: int | None) -> WeightedContexts:
-    """Merge repeats, and add each level that no row has: it has no weight, yet some divergences can reach it."""
-    unseen = [
-        {**row, name: level}
-        for name, kind in space.parameters.items()
-        if isinstance(kind, Categorical)
-        for level in kind.levels
-        if all(row[name] != level for row in rows)
-        for row in rows
-    ]
+    """Merge repeats."""
     totals: dict[tuple, float] = defaultdict(float)
-    for row, weight in zip(rows + unseen, weights + [0.0] * len(unseen), strict=True):
+    for row, weight in zip(rows, weights, strict=True):
         totals[tuple(row[name] for name in space.parameters)] += weight
     distinct = [dict(zip(space.parameters, values, strict=True)) for values in totals]
     return WeightedContexts(distinct, list(totals.values()), samples)

@@ -3,8 +3,7 @@ import math
 import pytest
 import torch
 
-from phidro.space import Categorical, Integer, LinearConstraint, Real
-from phidro.space.constraints import ConstrainedSpace
+from phidro.space import Categorical, ConstrainedDomain, Integer, LinearConstraint, Real, Space
 from phidro.study import Method
 from tests.study.test_optimizer import make
 
@@ -78,7 +77,7 @@ def test_random_suggestions_are_allowed_too():
     ids=["flat", "flat by two sides", "thin"],
 )
 def test_samples_of_a_simplex_are_uniform(limits):
-    points = ConstrainedSpace(UNIT, [LinearConstraint(THREE, **each) for each in limits]).sample(1000, seed=0)
+    points = ConstrainedDomain(Space(UNIT), [LinearConstraint(THREE, **each) for each in limits]).sample(1000, seed=0)
     assert len(points) == 1000
     assert points.sum(-1).tolist() == pytest.approx([1] * 1000, abs=1.1e-5)
     torch.testing.assert_close(points.mean(0), points.new_full((3,), 1 / 3), atol=0.025, rtol=0)

@@ -4,9 +4,7 @@ from torch import distributions
 
 from phidro import Categorical, Integer, KernelDensity, Real, SlidingWindow
 from phidro.space import Space
-from phidro.study.recommendation import sample_outcomes
 from phidro.study.reference import given_contexts, observed_contexts
-from tests.gps import make_gp, rand
 
 ONE, TWO = Space({"c": Real(0, 10)}), Space({"c": Real(0, 10), "d": Real(0, 10)})
 
@@ -75,8 +73,9 @@ def test_observed_contexts_are_counted_and_a_window_forgets_the_oldest():
 
 
 def test_a_level_never_observed_is_a_context_of_zero_weight():
-    reference = observed_contexts(None, [{"k": "a"}, {"k": "a"}], Space({"k": Categorical(["a", "b"])}), 8, 0)
-    assert (reference.rows, reference.weights) == ([{"k": "a"}, {"k": "b"}], [2, 0])
+    space = Space({"k": Categorical(["a", "b"])})
+    reference, count = observed_contexts(None, [{"k": "a"}, {"k": "a"}], space, 8, 0).with_missing_levels(space)
+    assert (reference.rows, reference.weights, count) == ([{"k": "a"}, {"k": "b"}], [2, 0], 2)
 
 
 def test_a_density_estimate_keeps_the_mean_and_adds_the_bandwidth_to_the_variance():
@@ -85,15 +84,3 @@ def test_a_density_estimate_keeps_the_mean_and_adds_the_bandwidth_to_the_varianc
     assert reference.samples == 2
     beyond = observed_contexts(KernelDensity(), [{"c": 9.0}, {"c": 12.0}], ONE, 64, 0)
     assert max(row["c"] for row in beyond.rows) == pytest.approx(12)
-
-
-@pytest.mark.parametrize("n", [20, 1300])
-def test_sampled_outcomes_have_the_posterior_of_an_average(n):
-    torch.manual_seed(0)
-    model, x, contexts = make_gp(n=10), rand(2, seed=1), rand(n, 1, seed=2).sort(0).values
-    weights = torch.linspace(0, 2 / n, n, dtype=torch.float64)
-    with torch.no_grad():
-        averages = sample_outcomes(model, x, contexts) @ weights
-        joint = model.posterior(torch.cat([x.expand(n, -1), contexts], -1)).distribution
-    assert averages.mean().item() == pytest.approx((joint.mean @ weights).item(), abs=0.01)
-    assert averages.var().item() == pytest.approx((weights @ joint.covariance_matrix @ weights).item(), rel=0.05)

@@ -21,7 +21,7 @@ from botorch.utils.multi_objective.pareto import is_non_dominated
 from torch import Tensor
 
 from phidro.ambiguity import PhiBall
-from phidro.integrations.ax.context_choice import least_known
+from phidro.gp import Layout, bind
 from phidro.integrations.ax.goals import Goals
 from phidro.integrations.ax.model import GoalModel
 
@@ -95,7 +95,7 @@ class RobustAcquisition(Acquisition):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Optimise with the contexts held still, since they have no effect, and then fill in those not fixed."""
         fixed, pending = fixed_features or {}, self.X_pending
-        contexts = self.ball.contexts[(self.ball.weights > 0) | self.ball.divergence.reaches_zero_weights]
+        contexts = self.ball.contexts[self.ball.reachable]
         for column, dim in enumerate(self.context_dims):
             if dim in fixed:
                 contexts[:, column] = fixed[dim]
@@ -103,12 +103,17 @@ class RobustAcquisition(Acquisition):
         self.X_observed = self.X_pending = None  # or Ax's discrete optimisers would never repeat a decision
         points, values, weights = super().optimize(n, search_space_digest, fixed_features=held, **kwargs)
 
-        chosen = points[:0] if pending is None else pending
-        for point in points.detach():
-            options = point.repeat(len(contexts), 1)
-            options[:, self.context_dims] = contexts
-            chosen = torch.cat([chosen, options[least_known(self.metrics, options, chosen)][None]])
-        return chosen[-len(points) :], values, weights
+        points, x_dims = (
+            points.detach().clone(),
+            [dim for dim in range(points.shape[-1]) if dim not in self.context_dims],
+        )
+        gp = bind(self.metrics, Layout.of(points[:, x_dims], contexts, self.context_dims))
+        for point, earlier in zip(points, [pending, *points.split(1)], strict=False):
+            with torch.no_grad():  # each gets the context with the most variance once the earlier trials are in
+                gp = gp if earlier is None else gp.condition(earlier)
+                variances = gp.marginals(point[None, x_dims])[1].reshape(-1, len(contexts))
+            point[self.context_dims] = contexts[variances.sum(0).argmax()].to(point)
+        return points, values, weights
 
     def _reached(self) -> Tensor:
         """Return the robust objectives of the feasible decisions tried; if there is none, the worst of them all."""

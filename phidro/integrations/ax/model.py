@@ -8,8 +8,7 @@ from botorch.posteriors import Posterior, TransformedPosterior
 from torch import Tensor
 
 from phidro.ambiguity import AmbiguitySet
-from phidro.models.robust import RobustModel, RobustPosterior
-from phidro.models.robust.rows import select_columns
+from phidro.models import RobustModel, RobustPosterior
 
 
 class GoalModel(Model):
@@ -42,7 +41,7 @@ class GoalModel(Model):
     ) -> RobustPosterior:
         if output_indices is not None or posterior_transform is not None:
             raise UnsupportedError("GoalModel takes no output_indices or posterior_transform; use an objective.")
-        x = select_columns(X, [dim for dim in range(X.shape[-1]) if dim not in self.context_dims])
+        x = X[..., [dim for dim in range(X.shape[-1]) if dim not in self.context_dims]]
         return self.robust.posterior(x, observation_noise=observation_noise, posterior_transform=self.goals)
 
 

@@ -1,0 +1,164 @@
+"""Choosing the form of a model's GP, and keeping it for as long as the model stays the same."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+from botorch.acquisition.objective import PosteriorTransform, ScalarizedPosteriorTransform
+from botorch.models import ModelListGP
+from botorch.models.model import Model, ModelList
+from botorch.models.transforms import Normalize
+from botorch.utils.transforms import is_ensemble
+from gpytorch.likelihoods import GaussianLikelihood
+from torch import Tensor
+from torch.nn import Module
+
+from phidro.gp.base import ContextGP, Layout
+from phidro.gp.combined import Ensemble, Outputs, WeightedSum
+from phidro.gp.dense import DenseGP
+from phidro.gp.generic import GenericGP, observe
+from phidro.gp.product import ProductGP
+from phidro.gp.regression import SINGLE_GPS, Regression, read
+
+_CACHE = "_phidro_cache"  # an attribute of the model, so that it lives exactly as long
+_LAYOUTS_KEPT = 3
+_SETTINGS = (Tensor, float, int, str)
+
+
+def bind(model: Model, layout: Layout, transform: PosteriorTransform | None = None) -> ContextGP:
+    """Return the GP of a model as it is now, in the fastest form that gives the same posterior.
+
+    The same object comes back until the model, the layout or the transform changes. All layouts of one model share
+    its Cholesky factor.
+    """
+    with torch.inference_mode(False), torch.no_grad():  # an inference tensor could not enter a later gradient
+        cache, question = _cache(model), (layout.contexts, *layout.c_dims, len(layout.x_dims), transform)
+        for asked, gp in cache.bound:
+            if asked.matches(*question):
+                return gp
+        layout = replace(layout, contexts=layout.contexts.clone(), example=layout.example.clone())
+        gp = _dispatch(model, cache.regressions, layout, transform)
+        cache.bound = [(Snapshot(*question), gp), *cache.bound][:_LAYOUTS_KEPT]
+        return gp
+
+
+def fantasize(model: Model, points: Tensor) -> Model:
+    """Return the model as if ``points`` had been observed at their posterior means, which shrinks only its variances.
+
+    Binding the result takes no new Cholesky factorisation: the model's own factor is extended.
+    """
+    if type(model) in (ModelList, ModelListGP):
+        return type(model)(*(fantasize(member, points) for member in model.models))
+    with torch.inference_mode(False), torch.no_grad():
+        regressions = _cache(model).regressions
+        if regressions and len(regressions) == 1 and _is_bare(model):
+            believed = copy.copy(model)  # BoTorch's own conditioning would factorise the covariance once more
+            believed.train_inputs = (torch.cat([model.train_inputs[0], points]),)
+            believed.train_targets = torch.cat([model.train_targets, regressions[0].mean(points).to(points)])
+            believed.prediction_strategy = None
+        else:
+            believed = observe(model, points).eval()
+        if regressions:
+            vars(believed)[_CACHE] = _Cache(Snapshot(believed), [each.condition(points) for each in regressions])
+    return believed
+
+
+def members(model: Model) -> list[Model]:
+    """Return the independent models in a list, however it is nested, or else the model itself."""
+    if type(model) in (ModelList, ModelListGP):
+        return [member for inner in model.models for member in members(inner)]
+    return [model]
+
+
+def _dispatch(
+    model: Model, regressions: list[Regression] | None, layout: Layout, transform: PosteriorTransform | None
+) -> ContextGP:
+    _check_width(model, layout)
+    parts: list[ContextGP]
+    if members(model) != [model]:
+        parts = [bind(member, layout) for member in members(model)]
+    elif regressions is None:
+        return GenericGP(model, layout, transform)
+    else:
+        forms = [(ProductGP if ProductGP.suits(each, layout) else DenseGP)(each, layout) for each in regressions]
+        parts = [Ensemble(forms)] if is_ensemble(model) else [*forms]
+    if transform is None:
+        return parts[0] if len(parts) == 1 else Outputs(parts)
+    if type(transform) is ScalarizedPosteriorTransform and transform.weights.shape == (model.num_outputs,):
+        singles = [single for part in parts for single in (part.parts if type(part) is Outputs else [part])]
+        if len(singles) == model.num_outputs:
+            return WeightedSum(singles, transform.weights, transform.offset)
+    return GenericGP(model, layout, transform)
+
+
+def _check_width(model: Model, layout: Layout) -> None:
+    """Catch the commonest mistake where the model's width is certain; other transforms may add or drop columns."""
+    plain = isinstance(model, SINGLE_GPS) or _cache(model).regressions
+    if plain and isinstance(getattr(model, "input_transform", None), Normalize | None):
+        d, d_x, d_c = model.train_inputs[0].shape[-1], len(layout.x_dims), len(layout.c_dims)
+        if d != d_x + d_c:
+            raise ValueError(
+                f"The model has {d} inputs, but x has {d_x} columns and the contexts have {d_c}; "
+                f"give candidates and bounds for the {d - d_c} decision columns only."
+            )
+
+
+def _is_bare(model: Model) -> bool:
+    """Return whether a recognised model keeps nothing about its rows but their inputs and targets, as given."""
+    transformed = hasattr(model, "input_transform") or hasattr(model, "outcome_transform")
+    return not transformed and type(model.likelihood) is GaussianLikelihood and model.train_targets.ndim == 1
+
+
+class Snapshot:
+    """A copy of modules, tensors and immutable settings. Compares by value: parameters can change without a trace."""
+
+    def __init__(self, *things: object) -> None:
+        self._state = [item.detach().clone() if isinstance(item, Tensor) else item for item in _state(things)]
+
+    def matches(self, *things: object) -> bool:
+        """Return whether all are as they were, down to a model's submodules, settings and training data."""
+        state = list(_state(things))
+        return len(state) == len(self._state) and all(map(_same, state, self._state))
+
+
+def _state(things: tuple[object, ...]) -> Iterator[object]:
+    for thing in things:
+        if not isinstance(thing, Module):
+            yield thing
+            continue
+        yield type(thing)  # to hold the model itself would keep it alive, and its factor with it
+        for module in thing.modules():
+            yield from (*module._modules.values(), *module._parameters.values(), *module._buffers.values())
+            for held in vars(module).values():
+                if type(held) in (tuple, list):
+                    yield from (item for item in held if isinstance(item, Tensor))
+                elif not isinstance(held, dict) and isinstance(held, _SETTINGS):
+                    yield held
+
+
+def _same(now: object, then: object) -> bool:
+    if now is then:
+        return True
+    if isinstance(now, Tensor) and isinstance(then, Tensor):
+        return now.dtype == then.dtype and now.device == then.device and torch.equal(now, then)
+    return type(now) is type(then) and now == then
+
+
+@dataclass
+class _Cache:
+    snapshot: Snapshot
+    regressions: list[Regression] | None
+    bound: list[tuple[Snapshot, ContextGP]] = field(default_factory=list)
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        """A pickle or a deep copy of the model leaves the cache behind."""
+        return type(None), ()
+
+
+def _cache(model: Model) -> _Cache:
+    cache = vars(model).get(_CACHE)
+    if cache is None or not cache.snapshot.matches(model):
+        regressions = read(model.eval())  # from here on, train_inputs are the transformed ones
+        cache = vars(model)[_CACHE] = _Cache(Snapshot(model), regressions)
+    return cache

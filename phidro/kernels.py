@@ -1,0 +1,149 @@
+"""Kernels that are sums of products of RBF, Matérn and categorical factors, and factorisations of their matrices."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+RBF = math.inf  # a Matérn kernel of infinite smoothness
+
+_SMALLEST_EXPONENT = -150.0  # keeps products of kernel values clear of denormal numbers, which are very slow
+_FEW_COLUMNS = 8
+_RESIDUAL = 2e-15  # a few roundings of a unit diagonal, so a complete basis is as exact as the matrix itself
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """A function of r² = sum_i ((a_i - b_i) / lengths_i)² over some columns of the points a and b.
+
+    A categorical factor is an RBF in which two unequal values are 1 apart.
+    """
+
+    smoothness: float  # 0.5, 1.5, 2.5 or RBF
+    columns: list[int]
+    lengths: Tensor  # one for each of those columns
+    categorical: bool = False
+
+    def __call__(self, left: Tensor, right: Tensor) -> Tensor:
+        """``(..., a, d)`` and ``(..., b, d)`` give ``(..., a, b)``."""
+        return self.of_distances(self.distances(left, right))
+
+    def distances(self, left: Tensor, right: Tensor) -> Tensor:
+        """Return r²."""
+        if self.columns != list(range(left.shape[-1])):
+            left, right = left[..., self.columns], right[..., self.columns]
+        if not (self.categorical and self.columns):
+            return squared_distances(left / self.lengths, right / self.lengths)
+        columns = zip(left.unbind(-1), right.unbind(-1), self.lengths**-2, strict=True)
+        return reduce(torch.add, ((a[..., :, None] != b[..., None, :]) * weight for a, b, weight in columns))
+
+    def of_distances(self, squared: Tensor) -> Tensor:
+        """Return the factor's value at r²."""
+        return _Matern.apply(squared, self.smoothness)
+
+    def on(self, columns: Sequence[int]) -> Self:
+        """Return the part of r² that comes from the given columns, for points that have those columns alone."""
+        places = {column: place for place, column in enumerate(columns)}
+        kept = [i for i, column in enumerate(self.columns) if column in places]
+        return replace(self, columns=[places[self.columns[i]] for i in kept], lengths=self.lengths[kept])
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """A product of factors, times the variance that it contributes. With no factors it is a constant."""
+
+    variance: Tensor
+    factors: list[Factor]
+
+    def correlation(self, left: Tensor, right: Tensor) -> Tensor:
+        """Return the product without the variance."""
+        if values := [factor(left, right) for factor in self.factors if factor.columns]:
+            return reduce(torch.mul, values)
+        return left.new_ones(*left.shape[:-1], right.shape[-2])
+
+    def on(self, columns: Sequence[int]) -> Self:
+        """Return the term with each factor cut down to the given columns."""
+        return replace(self, factors=[factor.on(columns) for factor in self.factors])
+
+
+def kernel_matrix(terms: Sequence[Term], left: Tensor, right: Tensor) -> Tensor:
+    """Return the sum of the terms: ``(..., a, d)`` and ``(..., b, d)`` give ``(..., a, b)``."""
+    return reduce(torch.add, (term.variance * term.correlation(left, right) for term in terms))
+
+
+def squared_distances(left: Tensor, right: Tensor) -> Tensor:
+    """Return |a - b|² between all rows: ``(..., a, d)`` and ``(..., b, d)`` give ``(..., a, b)``."""
+    return _SquaredDistances.apply(left, right)
+
+
+class _SquaredDistances(torch.autograd.Function):
+    """The gradient is written out, which makes it two matrix products."""
+
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
+        if left.shape[-1] <= _FEW_COLUMNS or right.numel() == 0:
+            ctx.save_for_backward(left, right)
+            return torch.cdist(left, right, compute_mode="donot_use_mm_for_euclid_dist").square_()
+        # Expanding the square is far faster, but loses digits with the points' distance from the origin. The median
+        # of a few points is an origin that an outlier does not move.
+        origin = right[..., :5, :].median(-2, keepdim=True).values
+        left, right = left - origin, right - origin
+        ctx.save_for_backward(left, right)
+        products = (-2 * left) @ right.mT
+        return products.add_(left.square().sum(-1)[..., None]).add_(right.square().sum(-1)[..., None, :]).clamp_(min=0)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        left, right = ctx.saved_tensors
+        sides = zip(ctx.needs_input_grad, [(upstream, left, right), (upstream.mT, right, left)], strict=True)
+        return tuple(2 * (w.sum(-1, keepdim=True) * a - w @ b) if needed else None for needed, (w, a, b) in sides)
+
+
+class _Matern(torch.autograd.Function):
+    """k(r²). The slope is written out, since autograd would divide by r, which is 0 between equal points."""
+
+    @staticmethod
+    def forward(ctx: Any, squared: Tensor, smoothness: float) -> Tensor:
+        if smoothness == RBF:
+            value = slope = (squared * -0.5).clamp_(min=_SMALLEST_EXPONENT).exp_()
+            ctx.coefficient = -1 / 2
+        else:
+            squared = (squared * (2 * smoothness)).clamp_(1e-60, _SMALLEST_EXPONENT**2)
+            distance = squared.rsqrt().mul_(squared)  # twice as fast as a root
+            decay = distance.neg().exp_()
+            if smoothness == 0.5:  # a cone, whose tip has no slope
+                value, slope, ctx.coefficient = decay, (decay / distance).mul_(distance > 1e-12), -1 / 2
+            elif smoothness == 1.5:
+                value, slope, ctx.coefficient = distance.add_(1).mul_(decay), decay, -3 / 2
+            else:
+                slope, ctx.coefficient = distance.add_(1).mul_(decay), -5 / 6
+                value = torch.addcmul(slope, squared, decay, value=1 / 3, out=squared)
+        ctx.save_for_backward(slope)
+        return value
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        [slope] = ctx.saved_tensors
+        return (upstream * slope).mul_(ctx.coefficient), None
+
+
+def pivoted_cholesky(kernel: Callable[[Tensor, Tensor], Tensor], points: Tensor, max_rank: int) -> Tensor | None:
+    """Return F, ``(rank, len(points))``, with F' F equal to a correlation matrix, or None if that rank is too low."""
+    factor = points.new_empty(min(max_rank, len(points)), len(points))
+    residual = points.new_ones(len(points))
+    for rank in range(len(factor) + 1):
+        largest, pivot = residual.max(0, keepdim=True)
+        if largest <= _RESIDUAL or rank == len(points):
+            return factor[:rank]
+        if rank < len(factor):
+            known = factor[:rank]
+            factor[rank] = (kernel(points[pivot], points)[0] - known[:, pivot][:, 0] @ known) * largest.rsqrt()
+            residual.sub_(factor[rank].square()).index_fill_(0, pivot, 0)
+    return None

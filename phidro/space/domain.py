@@ -1,0 +1,228 @@
+"""The decisions that may be suggested, and the one search for the best of them."""
+
+from collections.abc import Callable
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
+
+import numpy as np
+import scipy.optimize
+import torch
+from torch import Tensor
+
+from phidro.gp.fit import serial_blas
+from phidro.memory import value_and_gradient
+from phidro.space.parameters import Space
+
+Loss = Callable[[np.ndarray], tuple[float, np.ndarray]]
+
+_MAX_STEPS = 100
+_ENUMERATED = 4096  # a finite space up to this size is scored whole
+_ALTERNATIONS = 3
+_DISCRETE_STEPS = 20
+_CONSIDERED = 512  # the best raw samples; the others could hardly start a winning search
+_NEIGHBOURS = 6
+
+
+@dataclass(frozen=True)
+class Region:
+    """Where ascents may go, in coordinates in which all the limits are linear.
+
+    Attributes:
+        units: ``(B, d)``, the size of a large move of each start in each column; 0 holds it as it is.
+        bounds: ``(2, d)``.
+        limits: Linear constraints, as a matrix, ``(k, d)``, and the least and the greatest value of each row.
+        place: Turns coordinates, ``(B, d)``, into the points that are scored.
+        tolerance: The gain, in standard deviations of the outcome, below which a step is the last.
+    """
+
+    units: np.ndarray
+    bounds: np.ndarray
+    limits: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
+    place: Callable[[Tensor], Tensor] = torch.clone
+    tolerance: float = 2e-7
+
+    def maximize(self, function: Callable[[Tensor], Tensor], starts: Tensor) -> Tensor:
+        """Return a local maximum of a function of coordinates from each start, by L-BFGS-B or, under limits, SLSQP."""
+
+        def losses(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            values, gradients = value_and_gradient(function, torch.from_numpy(points).to(starts))
+            return -values.double().cpu().numpy(), -gradients.double().cpu().numpy()
+
+        pairs = zip(starts.double().cpu().numpy(), self.units, strict=True)
+        with serial_blas():
+            found = _in_step([partial(self._descend, start, units) for start, units in pairs], losses)
+        return torch.from_numpy(np.stack(found)).to(starts)
+
+    def _descend(self, start: np.ndarray, units: np.ndarray, loss: Loss) -> np.ndarray:
+        free, constraints = units > 0, []
+        if not free.any():
+            return start
+        if self.limits is not None:
+            matrix, lower, upper = self.limits
+            rates, sums = (matrix * units)[:, free], matrix @ start
+            for rows in ((lower == upper) & rates.any(-1), (lower != upper) & rates.any(-1)):
+                if rows.any():
+                    constraints += [
+                        scipy.optimize.LinearConstraint(rates[rows], *(np.r_[[lower, upper]] - sums)[:, rows])
+                    ]
+
+        def moved(move: np.ndarray) -> np.ndarray:
+            point = start.copy()
+            point[free] += units[free] * move
+            return point.clip(*self.bounds)
+
+        def loss_of_move(move: np.ndarray) -> tuple[float, np.ndarray]:
+            value, gradient = loss(moved(move))
+            return value, (gradient * units)[free]
+
+        found = scipy.optimize.minimize(
+            loss_of_move,
+            np.zeros(free.sum()),
+            jac=True,
+            method="SLSQP" if constraints else "L-BFGS-B",
+            bounds=scipy.optimize.Bounds(*(self.bounds - start)[:, free] / units[free]),
+            constraints=constraints,
+            options={"maxiter": _MAX_STEPS, "ftol": self.tolerance},
+        )
+        point = moved(found.x)
+        for bound in self.bounds:  # adding a move can miss a bound by a rounding
+            point = np.where(abs(point - bound) < 1e-13, bound, point)
+        return point
+
+
+class Score:
+    """A function to maximise over decisions, which takes ``batch x 1 x d_x`` as in BoTorch."""
+
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        self.function = function
+
+    def __call__(self, X: Tensor) -> Tensor:
+        return self.function(X)
+
+    @torch.no_grad()
+    def at(self, points: Tensor) -> Tensor:
+        """Return the scores of ``(B, d_x)``, with NaN as the worst."""
+        return self(points[:, None, :]).nan_to_num(-torch.inf)
+
+    def ascend(self, starts: Tensor, region: Region) -> Tensor:
+        """Return better coordinates for each start. A subclass may know a better way than the plain gradient."""
+        return region.maximize(lambda coordinates: self(region.place(coordinates)[:, None, :]), starts)
+
+
+class Domain:
+    """Every point of a space. A subclass narrows it by what it samples and allows, and by where it lets ascents go."""
+
+    def __init__(self, space: Space) -> None:
+        self.space = space
+
+    def holds(self, points: Tensor) -> Tensor:
+        """Return whether each point of the space, ``(..., width)``, may be suggested."""
+        return torch.ones_like(points[..., 0], dtype=torch.bool)
+
+    def sample(self, n: int, seed: int) -> Tensor:
+        """Return n evenly spread points. A larger n continues the same sequence."""
+        return self.space.sample(n, seed)
+
+    def random(self, n: int) -> Tensor:
+        """Return n points drawn with torch's global generator."""
+        return self.space.from_unit(torch.rand(n, len(self.space.parameters), dtype=torch.float64))
+
+    def rank(self, score: Score, known: Tensor, raw_samples: int, num_restarts: int) -> Tensor:
+        """Return points, best first: local maxima, then the samples that they were found from.
+
+        ``known`` holds the points tried so far. The search looks at them too, since late in a study the best point
+        tends to lie on a narrow peak beside one of them.
+        """
+        if self.space.size <= _ENUMERATED:
+            points = self.space.grid().to(known)
+            points = points[self.holds(points)]
+            return points[score.at(points).argsort(descending=True, stable=True)]
+        known = known[-raw_samples:].clamp(0, 1)
+        known = known.new_tensor(np.unique(known[self.holds(known)].cpu().numpy(), axis=0))
+        raw = torch.cat([self.sample(raw_samples, int(torch.randint(2**31, ()))).to(known), known])
+        raw_scores = score.at(raw)
+        points = self.improve(score, raw[_select_starts(raw, raw_scores, num_restarts)])
+        scores = torch.cat([score.at(points), raw_scores])
+        return torch.cat([points, raw])[scores.argsort(descending=True, stable=True)]
+
+    def improve(self, score: Score, points: Tensor) -> Tensor:
+        """Return a local maximum from each start: ascend in the numbers and change the levels, in turn."""
+        for _ in range(_ALTERNATIONS):
+            points = self._ascend(score, points)
+            climbed = self._climb(score, points) if self.space.discrete_columns else points
+            if torch.equal(climbed, points):
+                break
+            points = climbed
+        return points
+
+    def _ascend(self, score: Score, points: Tensor) -> Tensor:
+        """Improve the real columns."""
+        units = np.ones(points.shape)
+        units[:, self.space.discrete_columns] = 0
+        return (
+            score.ascend(points, Region(units, np.outer([0, 1], np.ones(self.space.width)))) if units.any() else points
+        )
+
+    def _climb(self, score: Score, points: Tensor) -> Tensor:
+        """Improve the discrete columns, by the best single change at a time."""
+        points, moving = points.clone(), torch.arange(len(points), device=points.device)
+        for _ in range(_DISCRETE_STEPS):
+            variants = self.space.neighbours(points[moving])
+            scores = score.at(variants.flatten(0, 1)).view(len(moving), -1)
+            best = scores.where(self.holds(variants), -torch.inf).argmax(-1)
+            climbed = variants.take_along_dim(best[:, None, None], 1)[:, 0]
+            moved = (climbed != points[moving]).any(-1)
+            points[moving] = climbed
+            if not len(moving := moving[moved]):
+                break
+        return points
+
+
+def _select_starts(points: Tensor, scores: Tensor, n: int) -> Tensor:
+    """Return the positions of ``n`` good points of the unit cube that tend to lie on different peaks.
+
+    Half are the best points that beat all their nearest neighbours, and the rest are the best of the others.
+    """
+    order = scores.argsort(descending=True, stable=True)[:_CONSIDERED]
+    nearest = torch.cdist(points[order], points[order]).topk(min(_NEIGHBOURS + 1, len(order)), largest=False).indices
+    peak = nearest.amin(-1) == torch.arange(len(order), device=order.device)
+    leading = peak & (peak.cumsum(0) <= (n + 1) // 2)
+    return torch.cat([order[leading], order[~leading]])[:n]
+
+
+def _in_step(
+    searches: list[Callable[[Loss], np.ndarray]], losses: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+) -> list[np.ndarray]:
+    """Run searches that each call a loss, and answer one call of each with a single call of ``losses``.
+
+    SciPy has no public way to pause an optimiser, so each waits in a thread of its own. All losses are computed in the
+    caller's thread, and in the same order on every run.
+    """
+    questions: SimpleQueue[tuple[int, np.ndarray | None]] = SimpleQueue()
+    answers: list[SimpleQueue[tuple[float, np.ndarray] | None]] = [SimpleQueue() for _ in searches]
+
+    def loss(index: int, point: np.ndarray) -> tuple[float, np.ndarray]:
+        questions.put((index, point))
+        if (answer := answers[index].get()) is None:
+            raise CancelledError
+        return answer
+
+    def run(index: int) -> np.ndarray:
+        try:
+            return searches[index](partial(loss, index))
+        finally:
+            questions.put((index, None))
+
+    with ThreadPoolExecutor(len(searches)) as pool:
+        try:
+            results, running = pool.map(run, range(len(searches))), len(searches)
+            while asked := {i: p for i, p in sorted(questions.get() for _ in range(running)) if p is not None}:
+                for index, *answer in zip(asked, *losses(np.stack([*asked.values()])), strict=True):
+                    answers[index].put(tuple(answer))
+                running = len(asked)
+        finally:
+            for waiting in answers:  # after an error, no search may be left waiting
+                waiting.put(None)
+    return list(results)
