@@ -30,7 +30,7 @@ def test_imports_point_up_the_layout_only():
         part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         imported = set(parts_imported_by(path))
         assert all(RANK[other] <= RANK[part] for other in imported), path
-        assert part != "design" or imported <= {"design", "divergences", "memory"}, path
+        assert part != "design" or imported <= {"design", "divergences", "memory", "seeding"}, path
 
 
 def test_help_does_not_wait_for_heavy_libraries():

@@ -13,7 +13,7 @@ from phidro.design.optimize import Criterion, DesignSpace, Search, best_design
 from phidro.design.posterior import History, Observation, Posterior
 from phidro.design.prior import Particles, Prior
 from phidro.design.replicates import Samples
-from phidro.design.sampling import next_seed, seeded
+from phidro.seeding import next_seed, seeded
 
 _QUICK = Search(raw_samples=32, restarts=4, steps=12, samples=Samples(32, 128, replicates=2), final_replicates=4)
 _HINTS = 16  # the latest designs join each search, since the best one tends to move little

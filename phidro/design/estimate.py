@@ -8,7 +8,7 @@ from torch import Tensor
 
 from phidro.design.model import Model
 from phidro.design.replicates import Bracket, Samples, Statistic, replicate
-from phidro.design.sampling import seeded
+from phidro.seeding import seeded
 
 # No larger sample follows one that took this much work per design. A bias is worth more effort than noise is.
 _ENOUGH_FOR_BIAS, _ENOUGH_FOR_NOISE = 2**32, 2**27

@@ -14,7 +14,8 @@ from phidro.design.estimate import Estimate
 from phidro.design.model import Likelihood, Model, NoGradientError
 from phidro.design.prior import Prior
 from phidro.design.replicates import Samples
-from phidro.design.sampling import next_seed, seeded, sobol
+from phidro.design.sampling import sobol
+from phidro.seeding import next_seed, seeded
 
 _FIRST_STEP, _LAST_STEP = 0.05, 0.0005  # as fractions of the box
 

@@ -13,7 +13,8 @@ from phidro.design.model import BLOCK, Likelihood, Model
 from phidro.design.posterior import History, Observation
 from phidro.design.prior import Prior
 from phidro.design.replicates import Bracket
-from phidro.design.sampling import seeded, sobol
+from phidro.design.sampling import sobol
+from phidro.seeding import seeded
 
 Policy = Callable[[History], Tensor]
 """Maps the pairs of design and outcome so far to the next design (d,)."""

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.distributions import Distribution, Independent, Normal, Transform, biject_to, constraints, identity_transform
 
 from phidro.design.densities import log_density
-from phidro.design.sampling import defined_by, from_uniform, seeded
+from phidro.design.sampling import defined_by, from_uniform
 from phidro.design.supports import declared_support, finite_support, innermost
+from phidro.seeding import seeded
 
 _MAX_ATOMS = 2**16
 _MAX_POOL = 2**21

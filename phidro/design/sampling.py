@@ -1,30 +1,15 @@
-"""Seeded random numbers, and quasi-random draws from torch distributions."""
+"""Scrambled Sobol points, and quasi-random draws from torch distributions."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 from torch.distributions import ComposeTransform, Distribution, Independent, MultivariateNormal, TransformedDistribution
 from torch.quasirandom import SobolEngine
 
+from phidro.seeding import next_seed
+
 _CELLS = 2**SobolEngine.MAXBIT
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed torch inside the block and restore its state after: `Distribution.sample` takes no generator."""
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with torch.random.fork_rng(devices=devices):
-        torch.default_generator.manual_seed(seed)
-        if devices:
-            torch.cuda.manual_seed_all(seed)
-        yield
-
-
-def next_seed() -> int:
-    """Draw a seed from the current random stream."""
-    return int(torch.randint(2**62, (), device="cpu"))
 
 
 def sobol_net(n: int, dim: int) -> Tensor:

@@ -20,7 +20,7 @@ from phidro.design import (
 from phidro.design.model import Model
 from phidro.design.policies import _contrast, _roll_out
 from phidro.design.prior import Prior
-from phidro.design.sampling import seeded
+from phidro.seeding import seeded
 from tests.design.problems import PROBLEMS, linear, standard_normal, tensor
 
 DEATH, LOCATION = PROBLEMS["death_process_dad"], PROBLEMS["location_finding_1"]

@@ -14,7 +14,7 @@ from torch.distributions import (
 )
 
 from phidro.design.densities import log_density, log_density_table
-from phidro.design.sampling import seeded
+from phidro.seeding import seeded
 from tests.design.problems import tensor
 
 FAMILIES = {
