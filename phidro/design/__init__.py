@@ -1,15 +1,18 @@
 """Bayesian experimental design: which experiment teaches most about the parameters?"""
 
-from phidro.design.adaptive import AdaptiveDesign, GreedyPolicy
-from phidro.design.criteria import expected_information_gain, expected_posterior_variance
-from phidro.design.estimate import Estimate, UnresolvedWarning
-from phidro.design.model import Likelihood, NoGradientError
+from phidro.design.estimators.criteria import (
+    expected_information_gain,
+    expected_posterior_variance,
+    worst_case_expected_gain,
+)
+from phidro.design.estimators.estimate import Estimate, UnresolvedWarning
+from phidro.design.estimators.replicates import Samples
+from phidro.design.model.likelihood import Likelihood, NoGradientError
+from phidro.design.model.prior import Particles
 from phidro.design.optimize import Criterion, OptimalDesign, Search, optimize_design
-from phidro.design.policies import Policy, evaluate_policy, fixed_policy, random_policy
-from phidro.design.posterior import History, Observation
-from phidro.design.prior import Particles
-from phidro.design.replicates import Samples
-from phidro.design.robust import worst_case_expected_gain
+from phidro.design.sequential.adaptive import AdaptiveDesign, GreedyPolicy
+from phidro.design.sequential.policies import Policy, evaluate_policy, fixed_policy, random_policy
+from phidro.design.sequential.smc import History, Observation
 
 __all__ = [
     "AdaptiveDesign",

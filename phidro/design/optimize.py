@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from phidro.design.criteria import expected_information_gain
-from phidro.design.estimate import Estimate
-from phidro.design.model import Likelihood, Model, NoGradientError
-from phidro.design.prior import Prior
-from phidro.design.replicates import Samples
-from phidro.design.sampling import sobol
+from phidro.design.estimators.criteria import expected_information_gain
+from phidro.design.estimators.estimate import Estimate
+from phidro.design.estimators.replicates import Samples
+from phidro.design.model.likelihood import DesignModel, Likelihood, NoGradientError
+from phidro.design.model.quasi_random import sobol
 from phidro.seeding import next_seed, seeded
 
 _FIRST_STEP, _LAST_STEP = 0.05, 0.0005  # as fractions of the box
@@ -56,7 +55,7 @@ class DesignSpace:
     box: bool
 
     @classmethod
-    def checked(cls, model: Model, bounds: Tensor | None, candidates: Tensor | None) -> "DesignSpace":
+    def checked(cls, model: DesignModel, bounds: Tensor | None, candidates: Tensor | None) -> "DesignSpace":
         if candidates is not None and bounds is None:
             candidates = model.as_design(candidates, "candidates")
             if candidates.ndim != 2:
@@ -97,7 +96,7 @@ def optimize_design(
 
     The criterion's `Estimate.maximize` says which way is better, so a variance is minimised.
     """
-    space = DesignSpace.checked(Model(Prior(prior), likelihood), bounds, candidates)
+    space = DesignSpace.checked(DesignModel(prior, likelihood), bounds, candidates)
     with seeded(seed):
         design = best_design(partial(criterion, prior, likelihood), space, search)
         return OptimalDesign(design, criterion(prior, likelihood, design, samples=None, seed=next_seed()))

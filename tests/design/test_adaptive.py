@@ -17,9 +17,8 @@ from phidro.design import (
     fixed_policy,
     random_policy,
 )
-from phidro.design.model import Model
-from phidro.design.policies import _contrast, _roll_out
-from phidro.design.prior import Prior
+from phidro.design.model.likelihood import DesignModel
+from phidro.design.sequential.policies import _contrast, _roll_out
 from phidro.seeding import seeded
 from tests.design.problems import PROBLEMS, linear, standard_normal, tensor
 
@@ -136,7 +135,7 @@ def test_too_few_contrasts_bracket_the_truth_and_say_so():
 
 
 def test_dropping_hopeless_rivals_leaves_the_bounds_as_they_were():
-    model = Model(Prior(LOCATION[0]), LOCATION[1])
+    model = DesignModel(*LOCATION)
     with seeded(0):
         truth, rivals = model.prior.sample(), model.prior.sample(5000)
         rollout = _roll_out(model, random_policy(standard_normal(2)), truth, 20)

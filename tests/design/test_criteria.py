@@ -71,7 +71,7 @@ def test_a_small_inner_sample_brackets_the_truth_and_says_so():
 
 
 def test_a_gain_out_of_reach_comes_with_a_warning(monkeypatch):
-    monkeypatch.setattr("phidro.design.estimate._ENOUGH_FOR_BIAS", 2**23)
+    monkeypatch.setattr("phidro.design.estimators.estimate._ENOUGH_FOR_BIAS", 2**23)
     bits = Independent(Bernoulli(tensor([0.5] * 30)), 1)
     with pytest.warns(UnresolvedWarning, match="bounds still disagree"):
         gain = expected_information_gain(bits, linear, tensor([20]))

@@ -13,7 +13,7 @@ from torch.distributions import (
     Uniform,
 )
 
-from phidro.design.densities import log_density, log_density_table
+from phidro.design.model.densities import log_density, log_density_table
 from phidro.seeding import seeded
 from tests.design.problems import tensor
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from phidro.design.sampling import sobol
+from phidro.design.model.quasi_random import sobol
 
 LogTarget = Callable[[Tensor, Tensor], Tensor]
 """Maps the indices (r,) of some posteriors and points (r, n, q) to unnormalised log-densities (r, n)."""

@@ -1,6 +1,8 @@
-"""Which values a torch distribution can take."""
+"""Which values a torch distribution can take, and their log-densities, singly or as a table for all pairs."""
 
+import copy
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import product
 
@@ -14,9 +16,14 @@ from torch.distributions import (
     Distribution,
     Independent,
     Multinomial,
+    Normal,
     TransformedDistribution,
     constraints,
 )
+from torch.nn.functional import softplus
+
+# The matrix product cancels terms of this size, and so keeps the log-density to 1e-6 in float64.
+_LARGEST_TERM = 1e10
 
 
 def innermost(distribution: Distribution) -> Distribution:
@@ -83,3 +90,70 @@ def finite_support(distribution: Distribution, example: Tensor, limit: int) -> T
 
 def _all_last(mask: Tensor, dims: int) -> Tensor:
     return mask.flatten(-dims).all(-1) if dims > 0 else mask
+
+
+def log_density(distribution: Distribution, value: Tensor) -> Tensor:
+    """Return `log_prob`, but -inf outside the support, where torch raises an error or returns nonsense."""
+    inside, base = contains(distribution, value), innermost(distribution)
+    if isinstance(base, Categorical):  # its values are used as indices
+        value = value.clamp(0, base.param_shape[-1] - 1)
+    log_prob = _unvalidated(distribution).log_prob(value)
+    return log_prob if inside.all() else log_prob.where(inside, -torch.inf)
+
+
+def log_density_table(distribution: Distribution) -> Callable[[Tensor], Tensor] | None:
+    """Return a map from outcomes (c, n, *event) to log-densities (c, n, m), for a batch (c, 1, m) of distributions.
+
+    An exponential family has ln p(y | theta) = statistics(y) . natural(theta), so one matrix product gives the whole
+    table whatever the size of an outcome. Returns None for the families, and the parameters, where this is not safe.
+    """
+    base, (c, _, m) = innermost(distribution), distribution.batch_shape
+
+    def columns(parameter: Tensor) -> Tensor:
+        return parameter.reshape(c, m, -1).double()
+
+    if type(base) is Normal:
+        loc, scale = columns(base.loc), columns(base.scale)
+        centre = loc[:, :1].detach()
+        standard = (loc - centre) / scale
+        constant = -(standard.square() / 2 + (scale * (2 * torch.pi) ** 0.5).log()).sum(-1, keepdim=True)
+        natural = torch.cat([standard / scale, -0.5 / scale.square(), constant], -1)
+
+        def statistics(y: Tensor) -> list[Tensor]:
+            return [y - centre, (y - centre).square()]
+
+    elif type(base) is Binomial or type(base) is Bernoulli:
+        logits = columns(base.logits)
+        trials = columns(base.total_count) if isinstance(base, Binomial) else torch.ones_like(logits)
+        if (trials != trials[:, :1]).any():
+            return None
+        constant = ((trials[:, :1] + 1).lgamma() - trials * softplus(logits, threshold=40)).sum(-1, keepdim=True)
+        natural = torch.cat([logits, -torch.ones_like(constant), constant], -1)
+
+        def statistics(y: Tensor) -> list[Tensor]:
+            failures = trials[:, :1] - y
+            factorials = (y + 1).lgamma() + (failures.clamp(min=0) + 1).lgamma()
+            return [y, factorials.where(failures >= 0, _LARGEST_TERM).sum(-1, keepdim=True)]
+
+    elif type(base) is Multinomial and base is distribution:
+        constant = base.logits.new_zeros(c, m, 1, dtype=torch.float64)
+        natural = torch.cat([columns(base.logits).clamp(min=-_LARGEST_TERM), constant + 1, constant], -1)
+
+        def statistics(y: Tensor) -> list[Tensor]:
+            return [y, (y.sum(-1, keepdim=True) + 1).lgamma() - (y + 1).lgamma().sum(-1, keepdim=True)]
+
+    else:
+        return None
+
+    def table(outcomes: Tensor) -> Tensor:
+        y = outcomes.reshape(*outcomes.shape[:2], -1).double()
+        return torch.cat([*statistics(y), torch.ones_like(y[..., :1])], -1) @ natural.mT
+
+    return table if constant.abs().max() < _LARGEST_TERM and natural.isfinite().all() else None
+
+
+def _unvalidated(distribution: Distribution) -> Distribution:
+    clone = copy.copy(distribution)
+    parts = {name: _unvalidated(part) for name, part in vars(clone).items() if isinstance(part, Distribution)}
+    vars(clone).update(parts, _validate_args=False)
+    return clone

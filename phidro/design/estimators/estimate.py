@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from phidro.design.model import Model
-from phidro.design.replicates import Bracket, Samples, Statistic, replicate
+from phidro.design.estimators.replicates import Bracket, Samples, Statistic, replicate
+from phidro.design.model.likelihood import DesignModel
 from phidro.seeding import seeded
 
 # No larger sample follows one that took this much work per design. A bias is worth more effort than noise is.
@@ -77,7 +77,7 @@ def warn_if_unresolved(estimate: Estimate, stacklevel: int) -> None:
 
 def estimate(
     statistic: Statistic,
-    model: Model,
+    model: DesignModel,
     design: Tensor,
     *,
     tolerance: float,
@@ -91,9 +91,9 @@ def estimate(
     design = model.as_design(design)
 
     def refine(designs: Tensor, sizes: Samples) -> dict[str, Tensor]:
-        model.meter.work = 0
+        model.work = 0
         replicates = replicate(statistic, model, designs, sizes)
-        work = model.meter.work / len(designs)
+        work = model.work / len(designs)
         aim = tolerance * (replicates.value.detach().mean(0).abs() if relative else 1.0)
         result = combine(replicates, aim, model.dtype(design))
         fields = {name: field for name, field in vars(result).items() if isinstance(field, Tensor)}
@@ -119,13 +119,13 @@ def estimate(
     return result
 
 
-def _less_biased(sizes: Samples, model: Model) -> Samples:
+def _less_biased(sizes: Samples, model: DesignModel) -> Samples:
     if not sizes.proposal and model.prior.continuous:
         return replace(sizes, proposal=True)
     return replace(sizes, inner=4 * sizes.inner)
 
 
-def _less_noisy(sizes: Samples, model: Model) -> Samples:
+def _less_noisy(sizes: Samples, model: DesignModel) -> Samples:
     if 2 * sizes.outer <= sizes.inner:
         return replace(sizes, outer=2 * sizes.outer, replicates=2 * sizes.replicates)
     return replace(sizes, replicates=4 * sizes.replicates)

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from phidro.design.criteria import expected_information_gain
-from phidro.design.model import Likelihood, Model
+from phidro.design.estimators.criteria import expected_information_gain
+from phidro.design.estimators.replicates import Samples
+from phidro.design.model.likelihood import DesignModel, Likelihood
+from phidro.design.model.prior import Particles
 from phidro.design.optimize import Criterion, DesignSpace, Search, best_design
-from phidro.design.posterior import History, Observation, Posterior
-from phidro.design.prior import Particles, Prior
-from phidro.design.replicates import Samples
+from phidro.design.sequential.smc import History, Observation, ParticlePosterior
 from phidro.seeding import next_seed, seeded
 
 _QUICK = Search(raw_samples=32, restarts=4, steps=12, samples=Samples(32, 128, replicates=2), final_replicates=4)
@@ -41,14 +41,14 @@ class GreedyPolicy:
     ) -> None:
         if particles < 16:
             raise ValueError(f"particles is {particles}; a posterior needs at least 16, and usually a thousand.")
-        self._model = Model(Prior(prior), likelihood)
+        self._model = DesignModel(prior, likelihood)
         self._space = DesignSpace.checked(self._model, bounds, candidates)
         self._criterion, self._search = criterion, search
         with seeded(seed):
             self._update_seed, self._search_seed = next_seed(), next_seed()
             design = self._space.spread(1)[0]
             self._example = Observation(design, self._model.simulate(self._model.prior.sample(3), design[None])[0][0])
-            self._trail = [Posterior.from_prior(self._model, particles)]  # after each step of the latest history
+            self._trail = [ParticlePosterior.from_prior(self._model, particles)]  # one per step of the latest history
             # A criterion that cannot take particles must say so before an experiment is spent.
             criterion(self._trail[0].as_distribution(), likelihood, design[None], samples=Samples(16, 16, 2), seed=0)
         self._decisions: dict[str, Tensor] = {}

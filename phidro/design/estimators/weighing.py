@@ -3,13 +3,12 @@
 Axes: c designs, n outcomes of each, m parameter vectors, p entries of one.
 """
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from phidro.design.model import Model
+from phidro.design.model.likelihood import DesignModel
 
 
 class Posteriors(NamedTuple):
@@ -25,7 +24,7 @@ class Posteriors(NamedTuple):
         return Posteriors(*(old.index_put(where, new.squeeze(1)) for old, new in zip(self, rows, strict=True)))
 
 
-def weigh(model: Model, y: Tensor, design: Tensor, theta: Tensor, log_weights: Tensor) -> Posteriors:
+def weigh(model: DesignModel, y: Tensor, design: Tensor, theta: Tensor, log_weights: Tensor) -> Posteriors:
     """Weigh parameters (c, m, p), which stand for the prior with log_weights (m,) or (c, m), by each outcome."""
     origin = theta[:, :1].double()  # keeps the second moments from cancelling
     centred, log_weights = theta - origin, log_weights.expand(theta.shape[:2]).unsqueeze(-1)
@@ -42,8 +41,3 @@ def weigh(model: Model, y: Tensor, design: Tensor, theta: Tensor, log_weights: T
     information = (mass_joint - mass_prior) / total - total.log()
     mean = first / total
     return Posteriors((peak + total.log())[..., 0], information[..., 0], origin + mean, second / total - mean**2)
-
-
-def join(parts: Iterable[Posteriors]) -> Posteriors:
-    """Concatenate along the trials."""
-    return Posteriors(*(torch.cat(field) for field in zip(*parts, strict=True)))

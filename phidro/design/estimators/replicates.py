@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from phidro.design.model import BLOCK, Model
-from phidro.design.nested import Trials
-from phidro.design.sampling import shifted, sobol_net
+from phidro.design.estimators.nested import Trials
+from phidro.design.model.likelihood import BLOCK, DesignModel
+from phidro.design.model.quasi_random import shifted, sobol_net
 
 _MAX_SOBOL_OUTCOME = 64  # Sobol points gain nothing in more dimensions
 
@@ -42,10 +42,10 @@ class Bracket(NamedTuple):
     above: Tensor
 
 
-Statistic = Callable[[Model, Trials], Bracket]
+Statistic = Callable[[DesignModel, Trials], Bracket]
 
 
-def replicate(statistic: Statistic, model: Model, designs: Tensor, sizes: Samples) -> Bracket:
+def replicate(statistic: Statistic, model: DesignModel, designs: Tensor, sizes: Samples) -> Bracket:
     """Return the statistic for each replicate and design, (replicates, designs, ...). Designs share their draws."""
     prior, copies, device = model.prior, sizes.replicates, designs.device
     probe = model.outcomes(prior.example.expand(2, 3, -1), designs[:1, None].detach())
@@ -94,7 +94,7 @@ def replicate(statistic: Statistic, model: Model, designs: Tensor, sizes: Sample
     return Bracket(*(torch.cat(part).unflatten(0, (copies, -1)) for part in zip(*parts, strict=True)))
 
 
-def _with_slope(statistic: Statistic, model: Model, trials: Trials) -> Bracket:
+def _with_slope(statistic: Statistic, model: DesignModel, trials: Trials) -> Bracket:
     """Evaluate a block and take its gradient at once, so that autograd keeps a slope and not every table."""
     design = trials.design
     with torch.set_grad_enabled(design.requires_grad):

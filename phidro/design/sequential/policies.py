@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from phidro.design.estimate import Estimate, combine, warn_if_unresolved
-from phidro.design.model import BLOCK, Likelihood, Model
-from phidro.design.posterior import History, Observation
-from phidro.design.prior import Prior
-from phidro.design.replicates import Bracket
-from phidro.design.sampling import sobol
+from phidro.design.estimators.estimate import Estimate, combine, warn_if_unresolved
+from phidro.design.estimators.replicates import Bracket
+from phidro.design.model.likelihood import BLOCK, DesignModel, Likelihood
+from phidro.design.model.quasi_random import sobol
+from phidro.design.sequential.smc import History, Observation
 from phidro.seeding import seeded
 
 Policy = Callable[[History], Tensor]
@@ -72,7 +71,7 @@ def evaluate_policy(
     """
     if steps < 1 or rollouts < 2 or (contrasts is not None and contrasts < 1):
         raise ValueError(f"Give at least 1 step, 2 rollouts and 1 contrast; got {steps}, {rollouts} and {contrasts}.")
-    model = Model(Prior(prior), likelihood)
+    model = DesignModel(prior, likelihood)
     with seeded(seed):
         copies = min(rollouts, _REPLICATES)
         truths = model.prior.draw(sobol(copies, math.ceil(rollouts / copies), model.prior.size))
@@ -92,7 +91,7 @@ def evaluate_policy(
     return result
 
 
-def _roll_out(model: Model, policy: Policy, truth: Tensor, steps: int) -> _Rollout:
+def _roll_out(model: DesignModel, policy: Policy, truth: Tensor, steps: int) -> _Rollout:
     history: History = ()
     fits = []
     for _ in range(steps):
@@ -105,7 +104,7 @@ def _roll_out(model: Model, policy: Policy, truth: Tensor, steps: int) -> _Rollo
     return _Rollout(history, torch.cat(fits))
 
 
-def _contrast(model: Model, rollout: _Rollout, rivals: Tensor) -> Tensor:
+def _contrast(model: DesignModel, rollout: _Rollout, rivals: Tensor) -> Tensor:
     """Return one rollout's contrastive bound, and the nested bound's excess over it, against rivals (n, p).
 
     A rival is no longer followed once its likelihood is e^-10 / n of the truth's and of the best rival's. That ratio

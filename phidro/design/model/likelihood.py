@@ -1,16 +1,14 @@
 """A prior and a likelihood, with every call to the likelihood checked."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from phidro.design.densities import log_density, log_density_table
-from phidro.design.prior import Prior
-from phidro.design.sampling import from_uniform
-from phidro.design.supports import declared_support
+from phidro.design.model.densities import declared_support, log_density, log_density_table
+from phidro.design.model.prior import VectorPrior
+from phidro.design.model.quasi_random import from_uniform
 
 Likelihood = Callable[[Tensor, Tensor], Distribution]
 """Maps theta (..., p) and design (..., d) to the distribution of the outcome, with the broadcast batch shape."""
@@ -23,18 +21,12 @@ class NoGradientError(ValueError):
     """The criterion cannot be differentiated in the design."""
 
 
-@dataclass
-class Meter:
-    """Work done, in entries of a table made by matrix product. Unlike a clock, it reads the same on every run."""
+class DesignModel:
+    """The distribution of the parameters, and of an experiment's outcome given them."""
 
-    work: int = 0
-
-
-@dataclass(frozen=True)
-class Model:
-    prior: Prior
-    likelihood: Likelihood
-    meter: Meter = field(default_factory=Meter)
+    def __init__(self, prior: Distribution, likelihood: Likelihood) -> None:
+        self.prior, self.likelihood = VectorPrior(prior), likelihood
+        self.work = 0  # in entries of a table made by matrix product; unlike a clock, it reads the same on every run
 
     def as_design(self, design: Tensor, name: str = "design") -> Tensor:
         """Check designs (..., d), and give them the precision of the parameters if that is the greater."""
@@ -58,7 +50,7 @@ class Model:
         distribution = self.likelihood(theta.expand(*batch, -1), design)
         if not isinstance(distribution, Distribution):
             raise TypeError(f"The likelihood returned a {type(distribution).__name__}, not a torch Distribution.")
-        self.meter.work += batch.numel() * 6 * (theta.shape[-1] + distribution.event_shape.numel())
+        self.work += batch.numel() * 6 * (theta.shape[-1] + distribution.event_shape.numel())
         if distribution.batch_shape == batch:
             return distribution
         if distribution.batch_shape == design.shape[:-1]:  # it ignores theta, or has reduced over the wrong axes
@@ -83,7 +75,7 @@ class Model:
         distribution = self.outcomes(theta[:, None], design[:, None, None])
         table = log_density_table(distribution) if y.shape[1] > 1 else None
         width = distribution.batch_shape.numel() * (1 if table else distribution.event_shape.numel())
-        self.meter.work += y.shape[1] * width * (1 if table else 4)
+        self.work += y.shape[1] * width * (1 if table else 4)
         for block in y.split(max(1, BLOCK // width), dim=1):
             yield table(block) if table else _checked_log_density(distribution, block.unsqueeze(2))
 

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from phidro.design.importance import narrow_posteriors
-from phidro.design.model import Model
-from phidro.design.supports import finite_support
-from phidro.design.weighing import Posteriors, weigh
+from phidro.design.estimators.importance import narrow_posteriors
+from phidro.design.estimators.weighing import Posteriors, weigh
+from phidro.design.model.densities import finite_support
+from phidro.design.model.likelihood import DesignModel
 
 
 class Trials(NamedTuple):
@@ -32,7 +32,7 @@ class Trials(NamedTuple):
     importance: Tensor | float = 1.0  # (c, n), if `truth` was not drawn from the prior itself
 
 
-def listed_outcomes(model: Model, trials: Trials) -> Tensor | None:
+def listed_outcomes(model: DesignModel, trials: Trials) -> Tensor | None:
     """Return every possible outcome (c, n, ...), unless summing over them would cost far more than sampling."""
     if trials.example is None:
         return None
@@ -41,7 +41,7 @@ def listed_outcomes(model: Model, trials: Trials) -> Tensor | None:
     return None if y is None else y.expand(len(trials.design), *y.shape)
 
 
-def average_posteriors(model: Model, trials: Trials) -> tuple[Tensor, Posteriors, Posteriors]:
+def average_posteriors(model: DesignModel, trials: Trials) -> tuple[Tensor, Posteriors, Posteriors]:
     """Return weights (c, n) that average over outcomes, and the own and other samples' posteriors after each."""
     if (y := listed_outcomes(model, trials)) is None:
         y, _ = model.simulate(trials.truth, trials.design[:, None], trials.noise)
@@ -51,7 +51,7 @@ def average_posteriors(model: Model, trials: Trials) -> tuple[Tensor, Posteriors
     return own.log_evidence.softmax(-1), own, other
 
 
-def infer_listed(model: Model, trials: Trials, y: Tensor) -> tuple[Posteriors, Posteriors]:
+def infer_listed(model: DesignModel, trials: Trials, y: Tensor) -> tuple[Posteriors, Posteriors]:
     """As `infer`, for a complete list of outcomes."""
     own, other = infer(model, trials._replace(pilot=None), y)
     error = own.log_evidence.logsumexp(-1).abs().max()
@@ -73,7 +73,7 @@ def sample_weights(y: Tensor, log_density: Tensor) -> Tensor:
     return 1 / n + (score - score.mean(-1, keepdim=True)) / (n - 1)
 
 
-def infer(model: Model, trials: Trials, y: Tensor) -> tuple[Posteriors, Posteriors]:
+def infer(model: DesignModel, trials: Trials, y: Tensor) -> tuple[Posteriors, Posteriors]:
     """Return the own and other samples' posteriors after outcomes y (c, n, ...)."""
     own = other = weigh(model, y, trials.design, trials.own, trials.log_weights)
     if trials.other is not trials.own:

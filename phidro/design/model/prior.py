@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Independent, Normal, Transform, biject_to, constraints, identity_transform
 
-from phidro.design.densities import log_density
-from phidro.design.sampling import defined_by, from_uniform
-from phidro.design.supports import declared_support, finite_support, innermost
+from phidro.design.model.densities import declared_support, finite_support, innermost, log_density
+from phidro.design.model.quasi_random import defined_by, from_uniform
 from phidro.seeding import seeded
 
 _MAX_ATOMS = 2**16
@@ -69,7 +68,7 @@ class Particles(Distribution):
         return (self.weights @ values.double()).to(torch.result_type(values, 1.0))
 
 
-class Prior:
+class VectorPrior:
     """Wraps a distribution over a number or a vector; parameters are always (..., p) on this side of it."""
 
     def __init__(self, distribution: Distribution) -> None:

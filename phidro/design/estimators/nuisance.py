@@ -1,6 +1,7 @@
 """Inference about the nuisance parameters when the target parameters are known."""
 
 import copy
+from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
@@ -16,15 +17,14 @@ from torch.distributions import (
     constraints,
 )
 
-from phidro.design.densities import log_density
-from phidro.design.model import BLOCK, Model
-from phidro.design.nested import Trials, infer, sample_weights
-from phidro.design.prior import Prior
-from phidro.design.supports import declared_support
-from phidro.design.weighing import Posteriors, join
+from phidro.design.estimators.nested import Trials, infer, sample_weights
+from phidro.design.estimators.weighing import Posteriors
+from phidro.design.model.densities import declared_support, log_density
+from phidro.design.model.likelihood import BLOCK, DesignModel
+from phidro.design.model.prior import VectorPrior
 
 
-def factorize(model: Model, target: list[int], nuisance: list[int]) -> Model:
+def factorize(model: DesignModel, target: list[int], nuisance: list[int]) -> DesignModel:
     """Return an equivalent model with independent parameters, whose target entries determine the original ones."""
     prior = model.prior.distribution
     if isinstance(prior, Independent):
@@ -33,12 +33,12 @@ def factorize(model: Model, target: list[int], nuisance: list[int]) -> Model:
         order = torch.tensor(target + nuisance)
         back = order.argsort()
         root = torch.linalg.cholesky(prior.covariance_matrix[order][:, order])[back][:, back]
-        white = Prior(Normal(torch.zeros_like(prior.mean), 1.0))
-        return Model(white, lambda z, design: model.likelihood(prior.mean + z @ root.mT.to(z), design))
+        white = Normal(torch.zeros_like(prior.mean), 1.0)
+        return DesignModel(white, lambda z, design: model.likelihood(prior.mean + z @ root.mT.to(z), design))
     if isinstance(prior, TransformedDistribution):
         transform = ComposeTransform(prior.transforms)
         if transform.bijective and transform.domain.event_dim == 0:
-            base = Model(Prior(prior.base_dist), lambda z, design: model.likelihood(transform(z), design))
+            base = DesignModel(prior.base_dist, lambda z, design: model.likelihood(transform(z), design))
             return factorize(base, target, nuisance)
     raise ValueError(
         f"The gain about a target needs the prior of the other parameters given it, which is unknown for a "
@@ -48,7 +48,7 @@ def factorize(model: Model, target: list[int], nuisance: list[int]) -> Model:
 
 
 def nuisance_posteriors(
-    model: Model, trials: Trials, target: list[int], nuisance: list[int]
+    model: DesignModel, trials: Trials, target: list[int], nuisance: list[int]
 ) -> tuple[Tensor, Posteriors, Posteriors]:
     """As `average_posteriors`, for an analyst who is told the target: it becomes part of each outcome's design."""
     y, _ = model.simulate(trials.truth, trials.design[:, None], trials.noise)
@@ -62,7 +62,10 @@ def nuisance_posteriors(
     def rest(theta: Tensor, rows: Tensor) -> Tensor:
         return theta[..., nuisance][rows // n]
 
-    told = Model(Prior(_Marginal(model.prior, nuisance)), likelihood, model.meter)
+    def join(blocks: Sequence[Posteriors]) -> Posteriors:
+        return Posteriors(*(torch.cat(field)[:, 0].unflatten(0, (c, n)) for field in zip(*blocks, strict=True)))
+
+    told = DesignModel(_Marginal(model.prior, nuisance), likelihood)
     given = torch.cat([trials.design[:, None].expand(c, n, d), trials.truth[..., target]], -1).flatten(0, 1)
     truth, outcomes = trials.truth[..., nuisance].flatten(0, 1)[:, None], y.flatten(0, 1)[:, None]
     parts = []
@@ -70,7 +73,8 @@ def nuisance_posteriors(
         pilot = None if trials.pilot is None else rest(trials.pilot, rows)
         samples = rest(trials.own, rows), rest(trials.other, rows), pilot
         parts.append(infer(told, Trials(given[rows], truth[rows], None, *samples, trials.log_weights), outcomes[rows]))
-    own, other = (Posteriors(*(x[:, 0].unflatten(0, (c, n)) for x in join(side))) for side in zip(*parts, strict=True))
+    model.work += told.work
+    own, other = (join(side) for side in zip(*parts, strict=True))
     return trials.importance * sample_weights(y, own.log_evidence), own, other
 
 
@@ -79,7 +83,7 @@ class _Marginal(Distribution):
 
     arg_constraints: ClassVar[dict] = {}  # type: ignore[misc]
 
-    def __init__(self, prior: Prior, entries: list[int]) -> None:
+    def __init__(self, prior: VectorPrior, entries: list[int]) -> None:
         self.prior, self.entries = prior, entries
         super().__init__(event_shape=torch.Size([len(entries)]), validate_args=False)
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from phidro.design.model import BLOCK, Model
-from phidro.design.prior import Particles
-from phidro.design.sampling import sobol
+from phidro.design.model.likelihood import BLOCK, DesignModel
+from phidro.design.model.prior import Particles
+from phidro.design.model.quasi_random import sobol
 
 _MAX_STAGES = 200  # each moves the posterior by about one standard deviation
 _MAX_SEARCHES = 64
@@ -23,16 +23,16 @@ History = tuple[Observation, ...]
 
 
 @dataclass(frozen=True)
-class Posterior:
+class ParticlePosterior:
     """Weighted particles for the posterior after a history. A prior on few enough values is kept exactly."""
 
-    model: Model
+    model: DesignModel
     history: History
     theta: Tensor  # (n, p)
     log_weights: Tensor  # (n,)
 
     @classmethod
-    def from_prior(cls, model: Model, particles: int) -> "Posterior":
+    def from_prior(cls, model: DesignModel, particles: int) -> "ParticlePosterior":
         if (finite := model.prior.finite) is not None:
             return cls(model, (), finite.atoms, finite.weights.log())
         theta = model.prior.draw(sobol(1, particles, model.prior.size))[0]
@@ -46,7 +46,7 @@ class Posterior:
         )
 
     @torch.no_grad()
-    def update(self, observation: Observation) -> "Posterior":
+    def update(self, observation: Observation) -> "ParticlePosterior":
         """Bring the observation in by stages, each as large as leaves half of the particles effective."""
         history, exact = (*self.history, observation), self.model.prior.finite is not None
         theta, log_weights, n = self.theta, self.log_weights, len(self.theta)

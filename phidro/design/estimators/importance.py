@@ -11,16 +11,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from phidro.design.mixture import Mixture, fit_mixture
-from phidro.design.model import BLOCK, Model
-from phidro.design.weighing import Posteriors, weigh
+from phidro.design.estimators.mixture import Mixture, fit_mixture
+from phidro.design.estimators.weighing import Posteriors, weigh
+from phidro.design.model.likelihood import BLOCK, DesignModel
 
 _PRIOR_SHARE = 0.1  # of each proposal: it caps the importance weights where the mixture misses a mode
 _WITNESSES = 32  # pilot draws, the likeliest, that a proposal is checked against
 
 
 def narrow_posteriors(
-    model: Model, y: Tensor, design: Tensor, truth: Tensor, pilot: Tensor
+    model: DesignModel, y: Tensor, design: Tensor, truth: Tensor, pilot: Tensor
 ) -> Iterator[tuple[tuple[Tensor, Tensor], Posteriors, Posteriors]]:
     """Yield places among the outcomes (c, n, ...) where a proposal beats the prior, with the own and other posteriors.
 
@@ -53,13 +53,13 @@ def narrow_posteriors(
 class _Targets:
     """The unnormalised posteriors after outcomes y (r, n, ...), in the prior's unconstrained coordinates."""
 
-    model: Model
+    model: DesignModel
     y: Tensor
     design: Tensor
     floor: Tensor
 
     def place(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        """As `Prior.constrain`, but rule out what is e^30 times rarer than any draw: a likelihood may overflow."""
+        """As `prior.constrain`, but rule out what is e^30 times rarer than any draw: a likelihood may overflow."""
         theta, log_prior = self.model.prior.constrain(z)
         plausible = log_prior > self.floor
         return theta.where(plausible.unsqueeze(-1), self.model.prior.example), log_prior.where(plausible, -torch.inf)

@@ -1,0 +1,1 @@
+"""Nested Monte Carlo estimates of the criteria, with bounds on their bias."""

@@ -1,0 +1,1 @@
+"""A user's prior and likelihood, checked and in the form that the estimators need."""

@@ -1,0 +1,1 @@
+"""Experiments chosen one after another: the posterior so far, policies and their scores."""
