@@ -1,5 +1,6 @@
 import math
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -113,6 +114,16 @@ def test_a_greedy_design_depends_on_the_history_alone():
     used([([1.0], [5]), ([2.0], [30]), ([2.0], [31])])
     assert torch.equal(fresh(history), used(history))
     assert fresh([([1.0], [48])]) < 1 < 5 < fresh([([1.0], [5])])  # fast deaths call for an early look
+
+
+def test_telling_an_outcome_does_not_check_the_earlier_ones_again(monkeypatch):
+    experiment = AdaptiveDesign(standard_normal(1), linear, [[0], [1]], particles=64)
+    for _ in range(20):
+        experiment.tell([0.1], [0.0])
+    check = Mock(wraps=experiment.policy.observation)
+    monkeypatch.setattr(experiment.policy, "observation", check)
+    experiment.tell([0.1], [0.0])
+    assert check.call_count <= 2
 
 
 def test_a_fixed_policy_gathers_the_static_gain():

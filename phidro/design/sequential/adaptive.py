@@ -66,8 +66,10 @@ class GreedyPolicy:
     def posterior(self, history: Sequence[tuple[Tensor, Tensor]]) -> Particles:
         """Return the posterior after pairs of design and outcome."""
         for step, pair in enumerate(history, start=1):
+            if self._has_seen(step, pair):  # far cheaper than checking the pair again
+                continue
             observation = self.observation(*pair)
-            if step >= len(self._trail) or not all(map(torch.equal, observation, self._trail[step].history[-1])):
+            if not self._has_seen(step, observation):
                 with seeded(self._update_seed + step):
                     self._trail[step:] = [self._trail[step - 1].update(observation)]
         return self._trail[len(history)].as_distribution()
@@ -76,6 +78,13 @@ class GreedyPolicy:
         """Check a design and an outcome, given as tensors, lists or numbers, and pair them."""
         return Observation(
             _like(self._example.design, design, "design"), _like(self._example.outcome, outcome, "outcome")
+        )
+
+    def _has_seen(self, step: int, pair: tuple[Tensor, Tensor]) -> bool:
+        """Whether the latest history had equal tensors at this step."""
+        return step < len(self._trail) and all(
+            isinstance(given, Tensor) and given.device == seen.device and given.equal(seen)
+            for given, seen in zip(pair, self._trail[step].history[-1], strict=True)
         )
 
     def _decide(self, history: History) -> Tensor:
