@@ -79,11 +79,29 @@ def test_beta_gives_a_band_that_holds_a_function_of_known_norm():
     assert theory.confidence_beta(2, 3.5, delta=1 / math.e).item() == pytest.approx(25)
 
 
-def test_measured_regret_stays_under_the_bound(tmp_path):
-    results = benchmark.main(tmp_path / "bound.png", steps=10, n_functions=1)
+def test_measured_regret_stays_under_the_bound(monkeypatch):
+    """Two decisions in two contexts are learned so soon that the bound rules out a policy that never explores."""
+    decisions, contexts = torch.tensor([[0, 1], [0, 0.1]], dtype=torch.float64)
+    grid = torch.cartesian_prod(decisions, contexts)
+    for name, points in {"DECISIONS": decisions, "CONTEXTS": contexts, "GRID": grid}.items():
+        monkeypatch.setattr(benchmark, name, points)
+    f, steps, noise_variance = grid.new_tensor([[2, 1], [50, 48]]), 120, benchmark.NOISE_VARIANCE
+    covariance, sup_norm = benchmark.KERNEL(grid).to_dense(), f.abs().max().item()
+    rkhs_norm = (f.flatten() @ torch.linalg.solve(covariance, f.flatten())).sqrt().item()
+    gains = theory.information_gain_bound(covariance, steps, noise_variance)
+    betas = theory.confidence_beta(rkhs_norm, gains)
+    radii = [PaperSchedule()(as_divergence("kl"), step=t, samples=None, contexts=2) for t in range(1, steps + 1)]
+    bound = theory.regret_bound(
+        "kl", radii, beta=betas, information_gain=gains, noise_variance=noise_variance, sup_norm=sup_norm
+    )
+    regret, without_exploring = (benchmark.cumulative_regret(f, "kl", radii, b, seed=0) for b in (betas, 0 * betas))
+    assert ((regret > 0) & (regret < bound)).all()
+    assert bound[-1] < without_exploring[-1] < 2 * sup_norm * steps
+
+
+def test_the_regret_benchmark_draws_its_figure(tmp_path):
+    benchmark.main(tmp_path / "bound.png", steps=3, n_functions=1)
     assert (tmp_path / "bound.png").read_bytes().startswith(b"\x89PNG")
-    for bound, regrets in results.values():
-        assert ((regrets > 0) & (regrets < bound)).all()
 
 
 @pytest.mark.parametrize(
