@@ -1,7 +1,11 @@
 import ast
+import inspect
 import subprocess
 import sys
+from itertools import pairwise
+from operator import attrgetter
 from pathlib import Path
+from typing import get_origin
 
 import pytest
 
@@ -38,6 +42,17 @@ def test_help_does_not_wait_for_heavy_libraries():
     assert subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent, text=True) == "[]\n"
 
 
-@pytest.mark.parametrize("name", phidro.__all__)
+def written_docstring(name, value):
+    """Read it from the source, since `__doc__` may be generated or inherited. That of a type alias follows it."""
+    if not get_origin(value):
+        node = ast.parse(inspect.getsource(value))
+        return ast.get_docstring(node if inspect.ismodule(value) else node.body[0])
+    for path in PACKAGE.rglob("*.py"):
+        for node, following in pairwise(ast.parse(path.read_text("utf-8")).body):
+            if isinstance(node, ast.Assign) and ast.unparse(node.targets) == name:
+                return ast.get_docstring(ast.Module([following], []))
+
+
+@pytest.mark.parametrize("name", [*phidro.__all__, *(f"design.{name}" for name in phidro.design.__all__)])
 def test_every_public_name_resolves_and_is_documented(name):
-    assert getattr(phidro, name).__doc__
+    assert written_docstring(name.removeprefix("design."), attrgetter(name)(phidro))

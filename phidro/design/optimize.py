@@ -76,6 +76,8 @@ class DesignSpace:
 
 
 class OptimalDesign(NamedTuple):
+    """The best design that a search found, and how good it is."""
+
     design: Tensor
     """(d,)"""
     estimate: Estimate

@@ -15,11 +15,14 @@ _MAX_SEARCHES = 64
 
 
 class Observation(NamedTuple):
+    """One experiment: its design (d,) and what was seen."""
+
     design: Tensor
     outcome: Tensor
 
 
 History = tuple[Observation, ...]
+"""The experiments so far, oldest first."""
 
 
 @dataclass(frozen=True)
