@@ -1,5 +1,6 @@
 import math
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -17,10 +18,9 @@ from phidro.design import (
     fixed_policy,
     random_policy,
 )
-from phidro.design.model import Model
-from phidro.design.policies import _contrast, _roll_out
-from phidro.design.prior import Prior
-from phidro.design.sampling import seeded
+from phidro.design.model.likelihood import DesignModel
+from phidro.design.sequential.policies import _contrast, _roll_out
+from phidro.seeding import seeded
 from tests.design.problems import PROBLEMS, linear, standard_normal, tensor
 
 DEATH, LOCATION = PROBLEMS["death_process_dad"], PROBLEMS["location_finding_1"]
@@ -116,6 +116,16 @@ def test_a_greedy_design_depends_on_the_history_alone():
     assert fresh([([1.0], [48])]) < 1 < 5 < fresh([([1.0], [5])])  # fast deaths call for an early look
 
 
+def test_telling_an_outcome_does_not_check_the_earlier_ones_again(monkeypatch):
+    experiment = AdaptiveDesign(standard_normal(1), linear, [[0], [1]], particles=64)
+    for _ in range(20):
+        experiment.tell([0.1], [0.0])
+    check = Mock(wraps=experiment.policy.observation)
+    monkeypatch.setattr(experiment.policy, "observation", check)
+    experiment.tell([0.1], [0.0])
+    assert check.call_count <= 2
+
+
 def test_a_fixed_policy_gathers_the_static_gain():
     total = evaluate_policy(*DEATH, fixed_policy(tensor([[0.5], [2.0]])), 2)
     assert total.value == pytest.approx(1.5945, abs=0.03)
@@ -136,7 +146,7 @@ def test_too_few_contrasts_bracket_the_truth_and_say_so():
 
 
 def test_dropping_hopeless_rivals_leaves_the_bounds_as_they_were():
-    model = Model(Prior(LOCATION[0]), LOCATION[1])
+    model = DesignModel(*LOCATION)
     with seeded(0):
         truth, rivals = model.prior.sample(), model.prior.sample(5000)
         rollout = _roll_out(model, random_policy(standard_normal(2)), truth, 20)

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from phidro.design.criteria import expected_information_gain
-from phidro.design.model import Likelihood, Model
+from phidro.design.estimators.criteria import expected_information_gain
+from phidro.design.estimators.replicates import Samples
+from phidro.design.model.likelihood import DesignModel, Likelihood
+from phidro.design.model.prior import Particles
 from phidro.design.optimize import Criterion, DesignSpace, Search, best_design
-from phidro.design.posterior import History, Observation, Posterior
-from phidro.design.prior import Particles, Prior
-from phidro.design.replicates import Samples
-from phidro.design.sampling import next_seed, seeded
+from phidro.design.sequential.smc import History, Observation, ParticlePosterior
+from phidro.seeding import next_seed, seeded
 
 _QUICK = Search(raw_samples=32, restarts=4, steps=12, samples=Samples(32, 128, replicates=2), final_replicates=4)
 _HINTS = 16  # the latest designs join each search, since the best one tends to move little
@@ -41,14 +41,14 @@ class GreedyPolicy:
     ) -> None:
         if particles < 16:
             raise ValueError(f"particles is {particles}; a posterior needs at least 16, and usually a thousand.")
-        self._model = Model(Prior(prior), likelihood)
+        self._model = DesignModel(prior, likelihood)
         self._space = DesignSpace.checked(self._model, bounds, candidates)
         self._criterion, self._search = criterion, search
         with seeded(seed):
             self._update_seed, self._search_seed = next_seed(), next_seed()
             design = self._space.spread(1)[0]
             self._example = Observation(design, self._model.simulate(self._model.prior.sample(3), design[None])[0][0])
-            self._trail = [Posterior.from_prior(self._model, particles)]  # after each step of the latest history
+            self._trail = [ParticlePosterior.from_prior(self._model, particles)]  # one per step of the latest history
             # A criterion that cannot take particles must say so before an experiment is spent.
             criterion(self._trail[0].as_distribution(), likelihood, design[None], samples=Samples(16, 16, 2), seed=0)
         self._decisions: dict[str, Tensor] = {}
@@ -66,8 +66,10 @@ class GreedyPolicy:
     def posterior(self, history: Sequence[tuple[Tensor, Tensor]]) -> Particles:
         """Return the posterior after pairs of design and outcome."""
         for step, pair in enumerate(history, start=1):
+            if self._has_seen(step, pair):  # far cheaper than checking the pair again
+                continue
             observation = self.observation(*pair)
-            if step >= len(self._trail) or not all(map(torch.equal, observation, self._trail[step].history[-1])):
+            if not self._has_seen(step, observation):
                 with seeded(self._update_seed + step):
                     self._trail[step:] = [self._trail[step - 1].update(observation)]
         return self._trail[len(history)].as_distribution()
@@ -76,6 +78,13 @@ class GreedyPolicy:
         """Check a design and an outcome, given as tensors, lists or numbers, and pair them."""
         return Observation(
             _like(self._example.design, design, "design"), _like(self._example.outcome, outcome, "outcome")
+        )
+
+    def _has_seen(self, step: int, pair: tuple[Tensor, Tensor]) -> bool:
+        """Whether the latest history had equal tensors at this step."""
+        return step < len(self._trail) and all(
+            isinstance(given, Tensor) and given.device == seen.device and given.equal(seen)
+            for given, seen in zip(pair, self._trail[step].history[-1], strict=True)
         )
 
     def _decide(self, history: History) -> Tensor:
