@@ -1,5 +1,6 @@
-"""The robust UCB, and a whole ``ask``, beside stock BoTorch on the plain mean of UCBs."""
+"""The analytic classes, and a whole ``ask``, beside stock BoTorch on the plain mean of UCBs."""
 
+import time
 from functools import partial
 
 import torch
@@ -7,6 +8,7 @@ from botorch.acquisition import AcquisitionFunction
 from botorch.fit import fit_gpytorch_mll
 from botorch.models import SingleTaskGP
 from botorch.optim import optimize_acqf
+from gpytorch.kernels import MaternKernel
 from gpytorch.mlls import ExactMarginalLogLikelihood
 from timing import example_gp, observations, seconds, uniform, with_gradient
 from torch import Tensor
@@ -42,6 +44,21 @@ def compare_bounds(label: str, n_contexts: int, d_c: int = 1, rbf: bool = True, 
     print(f"| {label} | {1e3 * ours:.1f} | {1e3 * theirs:,.0f} | {theirs / ours:.1f} | {difference:.0e} |")
 
 
+def compare_default(kernel: str, d_c: int) -> None:
+    """Time the default acquisition of ``Optimizer`` in 2,048 contexts. It scores something else than the peer does."""
+    model, contexts, X = example_gp(d_c=d_c, rbf=kernel == "RBF"), uniform(2048, d_c), uniform(64, 1, 3, seed=3)
+    if kernel == "Matérn factors":
+        factors = [MaternKernel(active_dims=dims).double() for dims in (range(3), range(3, 3 + d_c))]
+        factors[0].lengthscale = factors[1].lengthscale = 0.3
+        model.covar_module = factors[0] * factors[1]
+    acquisition = phidro.Method().acquisition(model, phidro.PhiBall(contexts, "chi2", 0.5))
+    started = time.perf_counter()
+    with_gradient(acquisition, X)
+    first, ours = time.perf_counter() - started, seconds(partial(with_gradient, acquisition, X), repeats=15)[0]
+    theirs, _ = seconds(partial(with_gradient, MeanOfBounds(model, contexts), X), repeats=3)
+    print(f"| {kernel} | {d_c} | {1e3 * first:.0f} | {1e3 * ours:.1f} | {1e3 * theirs:,.0f} | {theirs / ours:.1f} |")
+
+
 def compare_steps() -> None:
     """Time a whole step, with the fit, from the same data and with the same restarts and raw samples."""
     (inputs, outcomes), contexts, search = observations(100, 1), uniform(256, 1), phidro.Method()
@@ -60,7 +77,7 @@ def compare_steps() -> None:
         bounds = torch.tensor([[0.0] * 3, [1.0] * 3], dtype=torch.float64)
         optimize_acqf(MeanOfBounds(model, contexts), bounds, 1, search.num_restarts, search.raw_samples)
 
-    ours, theirs = seconds(ask)[0], seconds(stock_step, repeats=3)[0]
+    ours, theirs = seconds(ask, repeats=9)[0], seconds(stock_step, repeats=3)[0]
     print(
         f"| a whole `ask` with the fit, 256 contexts | {1e3 * ours:.0f} | {1e3 * theirs:,.0f} | {theirs / ours:.1f} | |"
     )
@@ -76,3 +93,8 @@ def report() -> None:
     compare_bounds("256 contexts in two dimensions", 256, d_c=2)
     compare_bounds("256 contexts, Matérn kernel", 256, rbf=False)
     compare_steps()
+    print("\nThe default acquisition with gradient, 2,048 contexts\n")
+    print("| kernel | context dimensions | first call, ms | phidro, ms | BoTorch, ms | ratio |\n" + "|---" * 6 + "|")
+    for kernel in ("RBF", "Matérn factors", "one Matérn"):
+        for d_c in (1, 2, 8):
+            compare_default(kernel, d_c)

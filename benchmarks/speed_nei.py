@@ -10,26 +10,24 @@ The memory figures need Linux.
 import argparse
 import multiprocessing
 import re
-import resource
 import statistics
 import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from pathlib import Path
 
-import psutil
 import torch
 from botorch.acquisition import AcquisitionFunction, qLogNoisyExpectedImprovement
 from botorch.acquisition.risk_measures import CVaR
-from botorch.models import SingleTaskGP
+from botorch.models import MixedSingleTaskGP, SingleTaskGP
 from botorch.models.transforms.input import AppendFeatures
+from botorch.models.utils.gpytorch_modules import get_covar_module_with_dim_scaled_prior
 from botorch.optim import optimize_acqf
 from botorch.test_functions import Hartmann
 from rich.console import Console
 from rich.table import Table
-from timing import seconds, with_gradient
+from timing import limit_memory, peak_gigabytes, seconds, with_gradient
 from torch import Tensor
 
 import phidro
@@ -37,22 +35,28 @@ from phidro.gp import fit_hyperparameters
 
 N_TRAIN, N_CANDIDATES, D_X = 100, 64, 5
 SEEDS = 5
-HEADROOM = 6 * 2**30  # bytes of address space that a measured process may add, so that it cannot exhaust the machine
+HEADROOM = 6  # GB that a measured process may add
 
 
 class Problem:
-    """Hartmann-6 at random points, with its last input as the context."""
+    """Hartmann-6 at random points, with its last input as the context. Other kinds than "rbf" have 50 points."""
 
-    def __init__(self, n_contexts: int, seed: int, device: str) -> None:
+    def __init__(self, n_contexts: int, seed: int, device: str, kind: str = "rbf") -> None:
         torch.manual_seed(seed)
         points, contexts, candidates = (
             torch.rand(shape, dtype=torch.float64).to(device)
-            for shape in [(N_TRAIN, D_X + 1), (n_contexts, 1), (N_CANDIDATES, 1, D_X)]
+            for shape in [(N_TRAIN if kind == "rbf" else 50, D_X + 1), (n_contexts, 1), (N_CANDIDATES, 1, D_X)]
         )
+        if kind == "mixed":  # the first column is one of three categories
+            points[:, 0], candidates[..., 0] = (2 * points[:, 0]).round() / 2, (2 * candidates[..., 0]).round() / 2
         outcomes = Hartmann(negate=True).to(device)(points)[:, None]
         self.baseline, self.candidates, self.ball = points[:, :D_X], candidates, phidro.PhiBall(contexts, "chi2", 0.5)
         self.bounds = points.new_tensor([[0] * D_X, [1] * D_X])
-        self.model = SingleTaskGP(points, outcomes)
+        kernel = get_covar_module_with_dim_scaled_prior(D_X + 1, use_rbf_kernel=kind != "Matérn")
+        build = (
+            partial(MixedSingleTaskGP, cat_dims=[0]) if kind == "mixed" else partial(SingleTaskGP, covar_module=kernel)
+        )
+        self.model = build(points, outcomes)
         fit_hyperparameters(self.model)
         self.appending = SingleTaskGP(points, outcomes, input_transform=AppendFeatures(contexts))
         self.appending.load_state_dict(self.model.state_dict(), strict=False)
@@ -91,16 +95,15 @@ def time_route(problem: Problem, build: Callable[[], AcquisitionFunction], devic
     }
 
 
-def peak_memory(route: str, n_contexts: int, device: str) -> str:
+def peak_memory(route: str, n_contexts: int, device: str, kind: str = "rbf") -> str:
     """Build and evaluate in this process, which should be a fresh one, and describe the memory that it took."""
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    problem = Problem(n_contexts, 0, device)
+    problem = Problem(n_contexts, 0, device, kind)
     if device == "cpu":
-        limit = psutil.Process().memory_info().vms + HEADROOM
-        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        limit_memory(HEADROOM)
     else:
-        torch.cuda.set_per_process_memory_fraction(HEADROOM / torch.cuda.mem_get_info()[1])
+        torch.cuda.set_per_process_memory_fraction(HEADROOM * 2**30 / torch.cuda.mem_get_info()[1])
     start = time.perf_counter()
     try:
         problem.evaluate(getattr(problem, route)()).cpu()
@@ -109,14 +112,13 @@ def peak_memory(route: str, n_contexts: int, device: str) -> str:
             raise
         return f"asks for {float(asked[1]) * (2**30 if asked[2] == 'GiB' else 1) / 1e9:.1f} GB at once"
     elapsed = time.perf_counter() - start
-    [resident] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())  # ru_maxrss is inherited
-    peak = 1024 * int(resident) if device == "cpu" else torch.cuda.max_memory_allocated()
-    return f"{peak / 1e9:.2f} GB, {elapsed:.1f} s"
+    peak = peak_gigabytes() if device == "cpu" else torch.cuda.max_memory_allocated() / 1e9
+    return f"{peak:.2f} GB, {elapsed:.1f} s"
 
 
-def in_fresh_process(route: str, n_contexts: int, device: str) -> str:
+def in_fresh_process(route: str, n_contexts: int, device: str, kind: str = "rbf") -> str:
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(peak_memory, route, n_contexts, device).result()
+        return pool.submit(peak_memory, route, n_contexts, device, kind).result()
 
 
 def report(device: str = "cpu") -> None:
@@ -139,6 +141,8 @@ def report(device: str = "cpu") -> None:
         " ".join(f"{stock['evaluate'] / ours['evaluate']:.1f}" for ours, stock in runs) + " (evaluate)",
     )
     table.add_row("512 contexts: both", *(in_fresh_process(route, 512, device) for route in ("robust", "stock")))
+    for kind in ("Matérn", "mixed"):
+        table.add_row(f"256 contexts, {kind} GP of 50 rows: both", in_fresh_process("robust", 256, device, kind))
     for n_contexts in (32, 512):
         batch = seconds(Problem(n_contexts, 0, device).thompson_batch, 1, device)[0]
         table.add_row(f"{n_contexts} contexts: Thompson batch of 32", f"{batch:.1f} s")

@@ -18,7 +18,7 @@ from phidro.divergences.divergence import CressieRead, Divergence, PowerDivergen
 from phidro.divergences.rows import TINY, Solution, on_minimum, rounding_floor
 
 _MAX_STEPS = 40
-_ACTIVE_SET_PASSES = 6
+_ACTIVE_SET_PASSES = 8
 _WORTH_DROPPING = 2**14  # entries; below this, dropping converged rows costs more than it saves
 _RELATIVE_TOLERANCE = 1e-12  # of R; the value is then within about 1e-12 of the range
 _LOG_THETA_LIMIT = 69.0  # a tilt of 1e30 leaves a duality gap of 1e-30
@@ -55,6 +55,19 @@ def solve_power(gaps: Tensor, weights: Tensor, divergence: PowerDivergence, radi
     return Solution(adversary, lam / divergence.scale, b, tilt.converged)
 
 
+def solve_chi2(gaps: Tensor, weights: Tensor, divergence: PowerDivergence, radius: float) -> Solution:
+    """Solve k = 2 by an active set, which is far quicker. A row has converged if it spends exactly the radius."""
+    radius, scratch = 2 * radius / divergence.scale, gaps.square()
+    moments = [weights.sum(), gaps @ weights, scratch @ weights]
+    cut = _chi2_cut(gaps, weights, radius, scratch, moments, _ACTIVE_SET_PASSES)
+    ratios = torch.sub(cut[:, None], gaps, out=scratch).clamp_(min=0)
+    mass = ratios @ weights
+    adversary = ratios.div_(mass[:, None]) * weights
+    error = (ratios.square_() @ weights - (1 + radius)).abs_()
+    converged = error <= _RELATIVE_TOLERANCE * radius + rounding_floor(len(weights))
+    return Solution(adversary, mass / divergence.scale, cut - mass, converged)
+
+
 def weights_derivative(
     divergence: Divergence, reference: Tensor, values: Tensor, weights: Tensor, lam: Tensor, direction: Tensor
 ) -> Tensor | None:
@@ -78,9 +91,7 @@ def _find_tilt(gaps: Tensor, weights: Tensor, k: float, target: float) -> _Tilt:
     """Return the tilt with R = target: Newton steps inside a shrinking bracket, on the rows that still need them."""
     tolerance = _RELATIVE_TOLERANCE * target + rounding_floor(len(weights)) / (min(abs(k * (k - 1)), 1) or 1)
     ratios, scratch = torch.empty_like(gaps), torch.empty_like(gaps)  # fresh memory costs more than the arithmetic
-    guess = (
-        _chi2_tilt(gaps, weights, target, scratch) if k == 2 else _small_radius_tilt(gaps, weights, k, target, scratch)
-    )
+    guess = _small_radius_tilt(gaps, weights, k, target, scratch)
     log_theta = guess.log().nan_to_num().clamp(-_LOG_THETA_LIMIT, _LOG_THETA_LIMIT)
     lower, upper = torch.full_like(log_theta, -math.inf), torch.full_like(log_theta, math.inf)
     set_aside = []
@@ -118,23 +129,26 @@ def _small_radius_tilt(gaps: Tensor, weights: Tensor, k: float, target: float, s
     return theta / recentre if k > 1 else theta * recentre
 
 
-def _chi2_tilt(gaps: Tensor, weights: Tensor, target: float, scratch: Tensor) -> Tensor:
-    """Return a first guess for k = 2 that is usually exact, at a third of the cost of as many Newton steps.
+def _chi2_cut(
+    gaps: Tensor, weights: Tensor, radius: float, scratch: Tensor, moments: list[Tensor], passes: int
+) -> Tensor:
+    """Return the cut of q ∝ p (cut - u) on a set of contexts with the given E[1], E[u] and E[u²].
 
-    q ∝ p (1 / theta - u) has a closed form on a given set of contexts. Those where it is negative leave the set.
+    It has a closed form on any set. The contexts beyond it leave the set, until none does.
     """
-    radius = math.expm1(2 * target)
-    mass, first, second = weights.sum(), gaps @ weights, torch.square(gaps, out=scratch) @ weights
-    for remaining in reversed(range(_ACTIVE_SET_PASSES)):
-        mean = first / mass
-        cut = mean + ((second / mass - mean.square()) / (mass * radius + (mass - 1))).sqrt()
-        if not remaining:
-            break
-        kept = torch.lt(gaps, cut[:, None], out=scratch) @ weights
-        if not (kept < mass - 1e-12).any():
-            break
-        mass, first, second = kept, scratch.mul_(gaps) @ weights, scratch.mul_(gaps) @ weights
-    return 1 / cut
+    mass, first, second = moments
+    mean = first / mass
+    cut = mean + (torch.addcmul(second, first, mean, value=-1) / (mass * (mass - 1).add_(mass, alpha=radius))).sqrt_()
+    kept = torch.lt(gaps, cut[:, None], out=scratch) @ weights
+    [left] = (kept < mass - 1e-12).nonzero(as_tuple=True)
+    if len(left) == 0 or passes == 0:
+        return cut
+    if 2 * len(left) > len(gaps) or gaps.numel() <= _WORTH_DROPPING:
+        moments = [kept, scratch.mul_(gaps) @ weights, scratch.mul_(gaps) @ weights]
+        return _chi2_cut(gaps, weights, radius, scratch, moments, passes - 1)
+    gaps, scratch = gaps.index_select(0, left), scratch.index_select(0, left)
+    moments = [kept[left], scratch.mul_(gaps) @ weights, scratch.mul_(gaps) @ weights]
+    return cut.index_copy_(0, left, _chi2_cut(gaps, weights, radius, scratch, moments, passes - 1))
 
 
 def _evaluate(

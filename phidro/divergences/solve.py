@@ -1,7 +1,7 @@
 """The exact worst-case expectation over a φ-divergence ball."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 
 from phidro.divergences.divergence import CressieRead, Divergence, PowerDivergence, TotalVariation, as_divergence
 from phidro.divergences.general import solve_general
-from phidro.divergences.power import solve_power
+from phidro.divergences.power import solve_chi2, solve_power
 from phidro.divergences.rows import TINY, Solution, on_minimum
 from phidro.divergences.total_variation import solve_total_variation
 from phidro.memory import require_memory
@@ -118,14 +118,14 @@ def _solve_values(
     values: Tensor, weights: Tensor, divergence: Divergence, radius: float
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Shift and scale each row to gaps in [0, 1], solve, and return to the units of the values."""
-    gaps = values * 0
-    poison = gaps.sum(-1)  # NaN for a row with a value that is not finite, else 0
-    if (radius == 0 or not divergence.reaches_zero_weights) and not weights.all():
+    low, high = values.amin(-1), values.amax(-1)
+    poison = low * 0 + high * 0  # NaN for a row with a value that is not finite, else 0
+    if unreachable := (radius == 0 or not divergence.reaches_zero_weights) and not weights.all():
         values = values.where(weights > 0, values[:, weights.argmax(), None])  # out of reach, so without effect
-    low = values.amin(-1, keepdim=True)
-    span = (values.amax(-1, keepdim=True) - low).clamp(min=TINY)
-    torch.sub(values, low, out=gaps).div_(span).nan_to_num_(0.0)
-    low, span = low[:, 0], span[:, 0] + poison
+        low, high = values.amin(-1), values.amax(-1)
+    span = (high - low).clamp_(min=TINY)
+    gaps = (values - low[:, None]).div_(span[:, None]).nan_to_num_(0.0)
+    span += poison
 
     adversary, lam, b, converged = _solve_gaps(gaps, weights, divergence, radius)
     if not converged.all():
@@ -134,46 +134,43 @@ def _solve_values(
             f"{int((~converged).sum())} rows. Check that phi is convex with phi(1) = 0, and that conjugate(s) is "
             "the supremum of s * t - phi(t) over t >= 0."
         )
-    if not divergence.reaches_zero_weights:
+    if unreachable:
         adversary *= weights.sign()
-    value = low + span * gaps.mul_(adversary).sum(-1)
-    return value, adversary.add_(poison[:, None]), span * lam, low + span * b
+    value = torch.addcmul(low, span, gaps.mul_(adversary).sum(-1))
+    return value, adversary.add_(poison[:, None]), span * lam, torch.addcmul(low, span, b)
 
 
 def _solve_gaps(gaps: Tensor, weights: Tensor, divergence: Divergence, radius: float) -> Solution:
-    """Answer the two limits directly, and hand the other rows to a solver."""
-    zeros = torch.zeros_like(gaps[:, 0])
+    """Try the solvers that suit the divergence, quickest first, each on the rows that are left."""
     if radius == 0:
-        return Solution(weights.expand_as(gaps).clone(), zeros + math.inf, gaps @ weights, zeros == 0)
-    [interior] = (_cost_of_minimum(gaps, weights, divergence) > radius).nonzero(as_tuple=True)
-    if len(interior) == len(gaps):
-        return _solve_interior(gaps, weights, divergence, radius)
-    solution = Solution(on_minimum(gaps, weights), zeros, zeros.clone(), zeros == 0)
-    if len(interior):
-        solution.update(interior, _solve_interior(gaps[interior], weights, divergence, radius))
+        mean = gaps @ weights
+        return Solution(weights.expand_as(gaps).clone(), mean + math.inf, mean, mean.isfinite())
+    solvers: list[Callable[..., Solution]] = [_solve_on_minimum, solve_general]
+    if type(divergence) is TotalVariation:  # the type must be exact, since a subclass may have changed phi
+        solvers = [_solve_on_minimum, solve_total_variation]
+    elif type(divergence) is PowerDivergence or type(divergence) is CressieRead:
+        solvers = [solve_chi2] * (divergence.k == 2) + [_solve_on_minimum, solve_power, solve_general]
+    solution = solvers[0](gaps, weights, divergence, radius)
+    for solver in solvers[1:]:
+        [left] = (~solution.converged).nonzero(as_tuple=True)
+        if len(left) == 0:
+            break
+        if len(left) == len(gaps):
+            solution = solver(gaps, weights, divergence, radius)
+        else:
+            solution.update(left, solver(gaps[left], weights, divergence, radius))
     return solution
 
 
-def _cost_of_minimum(gaps: Tensor, weights: Tensor, divergence: Divergence) -> Tensor:
-    """Return the divergence of the nearest distribution that lies wholly on each row's minimum."""
+def _solve_on_minimum(gaps: Tensor, weights: Tensor, divergence: Divergence, radius: float) -> Solution:
+    """Solve the rows whose ball holds a distribution that lies wholly on their minimum."""
     mask = gaps.sign()
     outside = mask @ weights
     inside = mask.neg_().add_(1) @ weights
     gained = torch.where(inside > 0, inside * divergence.phi(1 / inside), divergence.slope_at_infinity)
-    return torch.where(outside > 0, gained + outside * divergence.phi_at_zero, 0.0).nan_to_num(math.inf, math.inf)
-
-
-def _solve_interior(gaps: Tensor, weights: Tensor, divergence: Divergence, radius: float) -> Solution:
-    """Pick the solver by exact type, since a subclass may have changed phi."""
-    if type(divergence) is TotalVariation:
-        return solve_total_variation(gaps, weights, radius)
-    if not (type(divergence) is PowerDivergence or type(divergence) is CressieRead):
-        return solve_general(gaps, weights, divergence, radius)
-    solution = solve_power(gaps, weights, divergence, radius)
-    [hard] = (~solution.converged).nonzero(as_tuple=True)
-    if len(hard):
-        solution.update(hard, solve_general(gaps[hard], weights, divergence, radius))
-    return solution
+    cost = torch.where(outside > 0, gained + outside * divergence.phi_at_zero, 0.0).nan_to_num(math.inf, math.inf)
+    reached = cost <= radius
+    return Solution(on_minimum(gaps, weights) if reached.any() else mask, outside * 0, outside * 0, reached)
 
 
 def as_numbers(data: Tensor | ArrayLike) -> Tensor:

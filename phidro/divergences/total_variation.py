@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
+from phidro.divergences.divergence import Divergence
 from phidro.divergences.rows import TINY, Solution, on_minimum
 
 _SORT_UP_TO = 4096  # entries; beyond this a sort costs more than the bisection's many small calls
 
 
-def solve_total_variation(gaps: Tensor, weights: Tensor, radius: float) -> Solution:
+def solve_total_variation(gaps: Tensor, weights: Tensor, divergence: Divergence, radius: float) -> Solution:
     """Move radius / 2 of the mass from the best contexts to the worst. Contexts tied at the cut share the loss."""
     moved = radius / 2
     cut = (_cut_by_sorting if gaps.numel() <= _SORT_UP_TO else _cut_by_bisection)(gaps, weights, moved)
