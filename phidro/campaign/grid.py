@@ -1,12 +1,11 @@
 """A CSV file as rows of text cells."""
 
+import csv
 import io
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
-
-import pandas as pd
 
 from phidro.campaign.spelling import tidy
 
@@ -15,7 +14,6 @@ Grid = dict[int, list[str]]
 MAX_BYTES = 10_000_000
 MAX_LINES = 20_000
 MAX_COLUMNS = 500
-_END = "\x03"  # closes each line; pandas pads a short row, and a missing cell must not pass for an empty one
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,7 @@ class CsvText:
         except UnicodeDecodeError as error:
             line = data.count(b"\n", 0, error.start) + 1
             raise ValueError(f"{path}, line {line}: this is not UTF-8 text; save the file as 'CSV UTF-8'.") from None
-        if "\0" in text or _END in text:
+        if "\0" in text:
             raise ValueError(f"{path} is not UTF-8 text; save it as 'CSV UTF-8'.")
         read = cls(re.sub(r"\r{1,2}\n|\r", "\n", text), "\r\n" if "\r\n" in text else "\n")
         if read.text.count("\n") > MAX_LINES:
@@ -45,31 +43,17 @@ class CsvText:
         return read
 
     def split(self, delimiter: str, least_cells: int) -> Grid:
-        """Return the tidy cells of each row that is not blank, by its number, or raise a ``ValueError`` that has it.
-
-        A line of ``least_cells`` cells inside a quoted cell is taken for a row that a stray quotation mark swallowed.
-        """
-        # The added first row makes pandas check the width of the file's own first row, and count rows from 1.
-        lines = "".join(f"{line}{delimiter}{_END}\n" for line in ["", *self.text.split("\n")])
-        try:
-            table = pd.read_csv(
-                io.StringIO(lines),
-                sep=delimiter,
-                names=range(MAX_COLUMNS + 1),
-                dtype=object,
-                na_filter=False,
-                skipinitialspace=True,
-                low_memory=False,
-            )
-        except pd.errors.ParserError as error:
-            if found := re.search(r"EOF inside string starting at row (\d+)", str(error)):
-                raise ValueError(f"row {found[1]}: a quotation mark is never closed") from None
-            if found := re.search(r"fields in line (\d+)", str(error)):
-                raise ValueError(f"row {int(found[1]) - 1}: more than {MAX_COLUMNS} columns, the limit") from None
-            raise
+        """Return the tidy cells of each row that is not blank, by its number, or raise a ``ValueError`` that has it."""
+        csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_BYTES))  # one setting for the process: never lower it
+        # Strict reading would refuse a space after a closing quotation mark. Instead, the text ends in a blank line,
+        # which is an empty row unless a quotation is still open.
+        rows = list(csv.reader(io.StringIO(self.text + "\n\n"), delimiter=delimiter, skipinitialspace=True))
+        if rows[-1]:
+            raise ValueError(f"row {len(rows)}: a quotation mark is never closed")
         grid = {}
-        for number, padded in enumerate(map(list, table.to_numpy())):
-            cells = [cell.replace(delimiter + _END, "") for cell in padded[: padded.index(_END)]]
+        for number, cells in enumerate(rows, start=1):
+            if len(cells) > MAX_COLUMNS:
+                raise ValueError(f"row {number}: more than {MAX_COLUMNS} columns, the limit")
             if any(line.count(delimiter) + 1 >= least_cells for cell in cells for line in cell.split("\n")[1:]):
                 raise ValueError(f"row {number}: a quoted cell runs on over other rows; check its quotation marks")
             if any(cells := [tidy(cell) for cell in cells]):
