@@ -37,8 +37,8 @@ class Columns:
                 found.setdefault(meant[0], []).append(place)
         return found
 
-    def experiment(self, record: Mapping[str, str], decimals: Mapping[str, str | None]) -> Row:
-        """Return a row's cells, by name, as ``Optimizer.tell`` takes them, or name the column at fault."""
+    def experiment(self, number: int, record: Mapping[str, str], decimals: Mapping[str, str | None]) -> Row:
+        """Return a row's cells, by name, as ``Optimizer.tell`` takes them, or name the row and column at fault."""
         row: Row = {self.outcome: None}
         for name in self.kinds:
             try:
@@ -49,7 +49,7 @@ class Columns:
                 elif name in self.contexts and spelling.readings(record[self.outcome]):
                     raise ValueError("the cell is empty, but an experiment with an outcome needs its contexts")
             except ValueError as error:
-                raise ValueError(f"column {name!r}: {error}") from None
+                raise ValueError(f"row {number}, column {name!r}: {error}") from None
         return row
 
     def value(self, name: str, text: str, decimal: str | None) -> Any:

@@ -20,6 +20,7 @@ from phidro.space import Row
 from phidro.study.history import MAX_ROWS
 
 _USUAL_DECIMAL = {",": {"."}, ";": {","}, "\t": {".", ","}}  # by delimiter, for a file whose numbers do not show it
+_DECIMAL_COMMA = re.compile(r"(^|,)[+-]?\d+,\d+(,|$)")
 
 
 class Header(NamedTuple):
@@ -60,7 +61,7 @@ class Sheet:
             marks = {name: spelling.decimal_marks(row[name] for row in records.values()) for name in columns.numeric}
             in_file = set().union(*marks.values()) or _USUAL_DECIMAL[delimiter]
             decimals = {name: _only(in_column or in_file) for name, in_column in marks.items()}
-            rows = [_experiment(number, record, decimals, columns) for number, record in records.items()]
+            rows = [columns.experiment(number, record, decimals) for number, record in records.items()]
         except ValueError as error:
             raise ValueError(f"{path}, {error}.") from None
         return cls(rows, header, file, delimiter, _only(in_file) or ".")
@@ -121,7 +122,8 @@ def _records(grid: Grid, top: int, delimiter: str, columns: Columns) -> tuple[He
     header, records = _header(top, grid[top], columns), {}
     assert header is not None
     usual_width = mode(len(cells) for number, cells in grid.items() if number >= top)
-    has_points = any("." in header.record(cells)[name] for cells in grid.values() for name in columns.numeric)
+    table = [header.record(cells) for number, cells in grid.items() if number > top]
+    has_points = any("." in record[name] for record in table for name in columns.numeric)
     for number, cells in grid.items():
         if number < top:
             _check_title(number, delimiter.join(cells), header.record(cells), columns)
@@ -129,10 +131,9 @@ def _records(grid: Grid, top: int, delimiter: str, columns: Columns) -> tuple[He
             header = repeated
         else:
             # Where no number shows a decimal point, a surplus cell may come from a decimal comma.
-            may_be_split = not has_points and re.search(r"(^|,)[+-]?\d+,\d+(,|$)", ",".join(cells))
-            _check_width(
-                number, cells, header, len(cells) if delimiter != "," else 0 if may_be_split else usual_width, columns
-            )
+            may_be_split = not has_points and _DECIMAL_COMMA.search(",".join(cells))
+            widest = len(cells) if delimiter != "," else 0 if may_be_split else usual_width
+            _check_width(number, cells, header, widest, columns)
             if any((record := header.record(cells)).values()):
                 records[number] = record
             if len(records) > MAX_ROWS:
@@ -166,10 +167,3 @@ def _check_width(number: int, cells: list[str], header: Header, widest: int, col
 
 def _only(marks: set[str]) -> str | None:
     return min(marks) if len(marks) == 1 else None
-
-
-def _experiment(number: int, record: dict[str, str], decimals: dict[str, str | None], columns: Columns) -> Row:
-    try:
-        return columns.experiment(record, decimals)
-    except ValueError as error:
-        raise ValueError(f"row {number}, {error}") from None

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 _NUMBER = r"[+-]?(?=\{mark}?\d)(\d*|[1-9]\d{{0,2}}([{groups} '\u2019]\d{{3}})+)(\{mark}\d*)?([eE][+-]?\d+)?"
 _NUMBERS = {mark: re.compile(_NUMBER.format(mark=mark, groups=groups), re.ASCII) for mark, groups in (".,", ",.")}
+_AS_FLOAT = {mark: str.maketrans(mark, ".", f"{groups} '\u2019") for mark, groups in (".,", ",.")}
 _PLAIN_DECIMAL = re.compile(r"-?(0|[1-9]\d*)([.,]\d+)?", re.ASCII)
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f"))
 
@@ -55,16 +56,12 @@ def _loosely(text: str) -> str | float:
 def readings(text: str) -> dict[str, float]:
     """Return the number that the text is under each decimal mark for which it is one."""
     text = text.replace("\u2212", "-")
-    return {
-        mark: float(re.sub(rf"[^\deE+\-{mark}]", "", text).replace(mark, "."))
-        for mark, pattern in _NUMBERS.items()
-        if pattern.fullmatch(text)
-    }
+    return {mark: float(text.translate(_AS_FLOAT[mark])) for mark, form in _NUMBERS.items() if form.fullmatch(text)}
 
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:
     """Return the decimal marks that some cell leaves no doubt about."""
-    return {mark for cell in cells if len(found := readings(cell)) == 1 for mark in found}
+    return {mark for cell in set(cells) if len(found := readings(cell)) == 1 for mark in found}
 
 
 def read_number(text: str, decimal: str | None) -> float:

@@ -134,6 +134,7 @@ def test_a_written_number_reads_back_exactly_whatever_the_file_says_of_its_marks
         (CLEAN + GERMAN + GERMAN, "row 1: this header has another delimiter"),
         ("id,gas,speed,heat,cost (EUR)\n1,CO,3,2,1\n" + HEADER + "CO,4,,\n", "row 1: this header has no column 'cost'"),
         ("1;CO;3;2,5;1\n" + CLEAN, "row 1: this experiment is above the header"),
+        (",v1.2\ngas,speed,heat,cost,notes,\nCO,1,2,5,7,,\nCO,1,3,5,8,,\n", "row 3: the header has 6 cells"),
         ("gas,speed,heat,cost,notes\nCO,1,2,5,7,\nCO,1,3,5,8,\n", "row 2: the header has 5 cells but this row has 6"),
     ],
 )
