@@ -54,8 +54,16 @@ class CsvText:
         for number, cells in enumerate(rows, start=1):
             if len(cells) > MAX_COLUMNS:
                 raise ValueError(f"row {number}: more than {MAX_COLUMNS} columns, the limit")
-            if any(line.count(delimiter) + 1 >= least_cells for cell in cells for line in cell.split("\n")[1:]):
+            if _runs_on(cells, delimiter, least_cells):
                 raise ValueError(f"row {number}: a quoted cell runs on over other rows; check its quotation marks")
             if any(cells := [tidy(cell) for cell in cells]):
                 grid[number] = cells
         return grid
+
+
+def _runs_on(cells: list[str], delimiter: str, least_cells: int) -> bool:
+    """Return whether a stray quotation mark joined rows: a cell holds a row, or two lines are each a full one."""
+    text = delimiter.join(cell if "\n" in cell else "" for cell in cells)
+    full_lines = sum(line.count(delimiter) + 1 >= max(len(cells), least_cells) for line in text.split("\n"))
+    inside = (line for cell in cells if "\n" in cell for line in cell.split("\n")[1:])
+    return full_lines > 1 or any(line.count(delimiter) + 1 >= least_cells for line in inside)

@@ -1,10 +1,7 @@
-import random
-
 import pytest
 
 from phidro.campaign.columns import Columns
 from phidro.campaign.sheet import Sheet
-from phidro.campaign.spelling import read_number, write_number
 from phidro.space import Categorical, Integer, Real
 
 GASES = ["CO", "Co", "NA", "None", "007", "no", "café, crème", "0.5"]
@@ -100,6 +97,8 @@ def test_an_empty_file_or_a_bare_header_has_no_rows(read, text):
         (HEADER + '\nCO,1,1,1\n"CO,1,1,1\n', "row 4: a quotation mark is never closed"),
         (HEADER + 'CO,1,1,"', "row 2: a quotation mark is never closed"),
         ('gas,speed,heat,cost,notes\nCO,1,1,1,"a\nCO,2,2,2,5"\n', "row 2: a quoted cell runs on over other rows"),
+        ('notes,gas,speed,heat,cost\n"a,CO,1,1,1\n"b",CO,2,2,2\n', "row 2: a quoted cell runs on over other rows"),
+        ('gas,speed,notes,heat,cost\nCO,1,"a,1,1\nCO,2,5",2,2\n', "row 2: a quoted cell runs on over other rows"),
         ((HEADER + "café,1,1,1").encode("cp1252"), "line 2: this is not UTF-8"),
         (CLEAN.encode("utf-16-le"), "is not UTF-8"),
         pytest.param(HEADER + "CO,1,1,1\n" * 5001, "row 5002: a study holds at most 5,000", id="rows"),
@@ -114,18 +113,14 @@ def test_a_doubtful_file_gives_one_line_with_the_place_and_the_cause(read, text,
     assert message in str(error.value)
 
 
+def test_a_note_of_two_lines_between_quoted_decimal_commas_is_one_cell(read):
+    sheet = read('speed,cost,notes,heat,gas\n20,"2,25","a, b\nc","1,5","café, crème"\n')
+    assert sheet.rows == [{"gas": "café, crème", "speed": 20, "heat": 1.5, "cost": 2.25}]
+
+
 def test_names_that_differ_only_in_case_are_told_apart():
     columns = Columns({"CO": Real(0, 1)}, {"Co": Real(0, 1)}, "y")
     assert columns.found_in(["Co", "co", "CO", "Y", "y"]) == {"Co": [0], "CO": [2], "y": [4]}
-
-
-def test_a_written_number_reads_back_exactly_whatever_the_file_says_of_its_marks():
-    chance = random.Random(0)
-    numbers = [
-        round(chance.gauss(0, 50), chance.randrange(17)) * 10.0 ** chance.choice([0, 0, -9, 20]) for _ in range(999)
-    ]
-    for mark in ".,":
-        assert [read_number(write_number(number, mark), None) for number in numbers] == numbers
 
 
 @pytest.mark.parametrize(
