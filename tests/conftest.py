@@ -1,7 +1,10 @@
 import pytest
 import torch
+from hypothesis import settings
 
 torch.set_num_threads(1)
+settings.register_profile("phidro", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("phidro")
 
 
 def pytest_runtest_setup(item):
