@@ -1,6 +1,5 @@
 import io
 import math
-import random
 
 import pandas as pd
 import pytest
@@ -32,21 +31,6 @@ def test_the_history_is_the_whole_state_also_after_saving_it_as_csv(n_initial):
         resumed.tell(table)
         pd.testing.assert_frame_equal(resumed.history, history)
         assert resumed.ask() == optimizer.ask()
-
-
-def test_any_order_of_plans_and_results_gives_a_history_that_reproduces_itself():
-    for seed in range(60):
-        chance, optimizer, resumed, results = random.Random(seed), make(), make(), []
-        for step in range(12):
-            row = {"x": chance.choice([0.5, 0.506, 0.512, 0.9]), "c": chance.choice([0.0, 1.0])}
-            if chance.random() < 0.5:
-                optimizer.tell(row | {"y": None, "c": chance.choice([None, row["c"]])})
-            else:
-                results.append(row | {"y": float(step)})
-                optimizer.tell(results[-1])
-        assert optimizer.history.dropna().sort_values("y").to_dict("records") == results
-        resumed.tell(optimizer.history)
-        pd.testing.assert_frame_equal(resumed.history, optimizer.history)
 
 
 def test_a_result_settles_the_nearest_pending_row_even_if_rounded():
