@@ -31,26 +31,29 @@ class Factor:
 
     def __call__(self, left: Tensor, right: Tensor) -> Tensor:
         """``(..., a, d)`` and ``(..., b, d)`` give ``(..., a, b)``."""
-        return self.of_distances(self.distances(left, right))
+        if self.categorical:
+            return (self.distances(left, right) / -2).exp()
+        return _Stationary.apply(self._scaled(left), self._scaled(right), self.smoothness)
 
     def distances(self, left: Tensor, right: Tensor) -> Tensor:
         """Return r²."""
-        if self.columns != list(range(left.shape[-1])):
-            left, right = left[..., self.columns], right[..., self.columns]
         if not (self.categorical and self.columns):
-            return squared_distances(left / self.lengths, right / self.lengths)
-        columns = zip(left.unbind(-1), right.unbind(-1), self.lengths**-2, strict=True)
-        return reduce(torch.add, ((a[..., :, None] != b[..., None, :]) * weight for a, b, weight in columns))
+            return squared_distances(self._scaled(left), self._scaled(right))
+        weights = zip(self.columns, self.lengths**-2, strict=True)
+        return reduce(torch.add, ((left[..., :, None, i] != right[..., None, :, i]) * weight for i, weight in weights))
 
-    def of_distances(self, squared: Tensor) -> Tensor:
-        """Return the factor's value at r²."""
-        return _Matern.apply(squared, self.smoothness)
+    def precisions(self, d: int) -> Tensor:
+        """Return 1 / length² in each of d columns, which is 0 in those that the factor ignores."""
+        return self.lengths**-2 @ torch.eye(d, dtype=self.lengths.dtype, device=self.lengths.device)[self.columns]
 
     def on(self, columns: Sequence[int]) -> Self:
         """Return the part of r² that comes from the given columns, for points that have those columns alone."""
         places = {column: place for place, column in enumerate(columns)}
         kept = [i for i, column in enumerate(self.columns) if column in places]
         return replace(self, columns=[places[self.columns[i]] for i in kept], lengths=self.lengths[kept])
+
+    def _scaled(self, points: Tensor) -> Tensor:
+        return (points if self.columns == list(range(points.shape[-1])) else points[..., self.columns]) / self.lengths
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,60 +81,48 @@ def kernel_matrix(terms: Sequence[Term], left: Tensor, right: Tensor) -> Tensor:
 
 def squared_distances(left: Tensor, right: Tensor) -> Tensor:
     """Return |a - b|² between all rows: ``(..., a, d)`` and ``(..., b, d)`` give ``(..., a, b)``."""
-    return _SquaredDistances.apply(left, right)
+    if left.shape[-1] <= _FEW_COLUMNS or right.numel() == 0:
+        return torch.cdist(left, right, compute_mode="donot_use_mm_for_euclid_dist").square()
+    # Expanding the square is far faster, but loses digits with the points' distance from the origin. The median of a
+    # few points is an origin that an outlier does not move.
+    origin = right[..., :5, :].median(-2, keepdim=True).values
+    left, right = left - origin, right - origin
+    products = (-2 * left) @ right.mT
+    return products.add_(left.square().sum(-1)[..., None]).add_(right.square().sum(-1)[..., None, :]).clamp_(min=0)
 
 
-class _SquaredDistances(torch.autograd.Function):
-    """The gradient is written out, which makes it two matrix products."""
+def value_and_slope(squared: Tensor, smoothness: float) -> tuple[Tensor, Tensor]:
+    """Return a Matérn kernel's k and -2 dk / dr². Overwrites ``squared``."""
+    if smoothness == RBF:
+        value = squared.mul_(-0.5).clamp_(min=_SMALLEST_EXPONENT).exp_()
+        return value, value
+    squared.mul_(2 * smoothness).clamp_(1e-60, _SMALLEST_EXPONENT**2)
+    distance = squared.rsqrt().mul_(squared)  # twice as fast as a root
+    decay = distance.neg().exp_()
+    if smoothness == 0.5:  # a cone, whose tip has no slope
+        return decay, (decay / distance).mul_(distance > 1e-12)
+    first_order = distance.add_(1).mul_(decay)
+    if smoothness == 1.5:
+        return first_order, decay.mul_(3)
+    return torch.addcmul(first_order, squared, decay, value=1 / 3, out=squared), first_order.mul_(5 / 3)
+
+
+class _Stationary(torch.autograd.Function):
+    """k(|a - b|²) between all rows. Autograd's own gradient would divide by distances, which can be 0."""
 
     @staticmethod
-    def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
-        if left.shape[-1] <= _FEW_COLUMNS or right.numel() == 0:
-            ctx.save_for_backward(left, right)
-            return torch.cdist(left, right, compute_mode="donot_use_mm_for_euclid_dist").square_()
-        # Expanding the square is far faster, but loses digits with the points' distance from the origin. The median
-        # of a few points is an origin that an outlier does not move.
-        origin = right[..., :5, :].median(-2, keepdim=True).values
-        left, right = left - origin, right - origin
-        ctx.save_for_backward(left, right)
-        products = (-2 * left) @ right.mT
-        return products.add_(left.square().sum(-1)[..., None]).add_(right.square().sum(-1)[..., None, :]).clamp_(min=0)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        left, right = ctx.saved_tensors
-        sides = zip(ctx.needs_input_grad, [(upstream, left, right), (upstream.mT, right, left)], strict=True)
-        return tuple(2 * (w.sum(-1, keepdim=True) * a - w @ b) if needed else None for needed, (w, a, b) in sides)
-
-
-class _Matern(torch.autograd.Function):
-    """k(r²). The slope is written out, since autograd would divide by r, which is 0 between equal points."""
-
-    @staticmethod
-    def forward(ctx: Any, squared: Tensor, smoothness: float) -> Tensor:
-        if smoothness == RBF:
-            value = slope = (squared * -0.5).clamp_(min=_SMALLEST_EXPONENT).exp_()
-            ctx.coefficient = -1 / 2
-        else:
-            squared = (squared * (2 * smoothness)).clamp_(1e-60, _SMALLEST_EXPONENT**2)
-            distance = squared.rsqrt().mul_(squared)  # twice as fast as a root
-            decay = distance.neg().exp_()
-            if smoothness == 0.5:  # a cone, whose tip has no slope
-                value, slope, ctx.coefficient = decay, (decay / distance).mul_(distance > 1e-12), -1 / 2
-            elif smoothness == 1.5:
-                value, slope, ctx.coefficient = distance.add_(1).mul_(decay), decay, -3 / 2
-            else:
-                slope, ctx.coefficient = distance.add_(1).mul_(decay), -5 / 6
-                value = torch.addcmul(slope, squared, decay, value=1 / 3, out=squared)
-        ctx.save_for_backward(slope)
+    def forward(ctx: Any, left: Tensor, right: Tensor, smoothness: float) -> Tensor:
+        value, slope = value_and_slope(squared_distances(left, right), smoothness)
+        ctx.save_for_backward(left, right, slope)
         return value
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        [slope] = ctx.saved_tensors
-        return (upstream * slope).mul_(ctx.coefficient), None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        left, right, slope = ctx.saved_tensors
+        pull = upstream * slope
+        sides = zip(ctx.needs_input_grad, [(pull, left, right), (pull.mT, right, left)], strict=False)
+        return *(w @ b - w.sum(-1, keepdim=True) * a if needed else None for needed, (w, a, b) in sides), None
 
 
 def pivoted_cholesky(kernel: Callable[[Tensor, Tensor], Tensor], points: Tensor, max_rank: int) -> Tensor | None:

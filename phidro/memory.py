@@ -1,18 +1,21 @@
-"""Bounded memory: work is done in blocks, and what cannot fit is refused before any of it is done."""
+"""The machine's limits: work is done in blocks, and what cannot fit in memory is refused before it starts."""
 
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 _ALWAYS_FITS = 2**28  # bytes; smaller requests skip the system calls
+_thread_pools = cache(ThreadpoolController)  # finding them takes milliseconds
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # By controller: the files with the limit and the usage, and the prefix of the entries in memory.stat that count
 # subgroups too. Version 2 of cgroups names no controller.
@@ -65,6 +68,11 @@ def _left_by_cgroups() -> Iterator[int]:
                 yield limit - used + sum(int(stat.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
 
 
+def serial_blas() -> AbstractContextManager:
+    """Keep SciPy's BLAS to one thread, since its idle threads would compete with torch's."""
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
 def block_entries(device: torch.device) -> int:
     """Return how many entries an intermediate tensor should hold: cache-sized on a CPU, 1 GB on a GPU."""
     return 2**18 if device.type == "cpu" else 2**27
@@ -76,30 +84,31 @@ def map_blocks(score: Callable[[Tensor], Tensor], x: Tensor, size: int) -> Tenso
     A row's score must depend on that row alone. Each block is then differentiated at once and its graph freed, so
     memory does not grow with the number of rows. Gradients flow to x only.
     """
-    if x.requires_grad and torch.is_grad_enabled():
-        return _Differentiated.apply(x, score, size)
-    scores = x.new_empty(len(x))
+    scores, gradients = x.new_empty(len(x)), torch.empty_like(x)
+    differentiate = x.requires_grad and torch.is_grad_enabled()
     with torch.no_grad():
-        for start in range(0, len(x), size):
-            scores[start : start + size] = score(x[start : start + size])
-    return scores
+        for rows in (slice(start, start + size) for start in range(0, len(x), size)):
+            if differentiate:
+                scores[rows], gradients[rows] = value_and_gradient(score, x[rows])
+            else:
+                scores[rows] = score(x[rows])
+    return KnownSlopes.apply(x, scores, gradients) if differentiate else scores
 
 
-class _Differentiated(torch.autograd.Function):
+class KnownSlopes(torch.autograd.Function):
+    """Values, ``(B, ...)``, whose derivatives in their own rows of x, ``(B, ..., d)``, are already known."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, score: Callable[[Tensor], Tensor], size: int) -> Tensor:
-        scores, gradients = x.new_empty(len(x)), torch.empty_like(x)
-        for start in range(0, len(x), size):
-            rows = slice(start, start + size)
-            scores[rows], gradients[rows] = value_and_gradient(score, x[rows])
-        ctx.save_for_backward(gradients)
-        return scores
+    def forward(ctx: Any, x: Tensor, values: Tensor, slopes: Tensor) -> Tensor:
+        ctx.save_for_backward(slopes)
+        return values.clone()
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        [gradients] = ctx.saved_tensors
-        return upstream[:, None] * gradients, None, None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
+        [slopes] = ctx.saved_tensors
+        by_row = upstream.reshape(len(slopes), 1, -1).to(slopes) @ slopes.reshape(len(slopes), -1, slopes.shape[-1])
+        return by_row[:, 0], upstream, None
 
 
 def value_and_gradient(score: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:

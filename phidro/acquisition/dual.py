@@ -21,6 +21,7 @@ from phidro.space import Region, Score
 
 Mode = Literal["scipy", "adam"]
 
+_RADII = 1e-12, 1e30  # 0 and infinity have no finite duals; 1e-12 moves a value by a millionth of its spread
 _SCIPY_ROUNDS = 6
 _SETTLED = 1e-5  # a round that gains less, in standard deviations of the values, is the last
 _ADAM_ROUNDS = [(0.05, 0.01), (0.02, 1e-3), (3e-3, 2e-5)]  # first and last step size
@@ -83,7 +84,7 @@ class DualUpperConfidenceBound(AcquisitionFunction):
         safe_lam = lam.where(inside, 1.0)
         s = ((b[:, None] - values) / safe_lam[:, None]).where(inside[:, None] & (weights > 0), 0.0)
         s = s - (s - divergence.slope_at_infinity * (1 - 1e-15)).clamp(min=0).detach()
-        objective = b - safe_lam * (self.ball.radius + divergence.conjugate(s) @ weights)
+        objective = b - safe_lam * (min(self.ball.radius, _RADII[1]) + divergence.conjugate(s) @ weights)
         return torch.where(feasible, torch.where(inside, objective, b), -math.inf)
 
 
@@ -99,8 +100,7 @@ class DualScore(Score):
     ) -> None:
         self.dual, self.method, self.decisions = dual, method, decisions
         self.exact, self.gp = dual.exact, dual.exact.route(like)
-        # Radius 0 has no finite duals; 1e-12 has, and moves the value by a millionth of its spread.
-        self.ball = dual.ball.to(like.device).with_radius(min(max(dual.ball.radius, 1e-12), 1e30))
+        self.ball = dual.ball.to(like.device).with_radius(float(np.clip(dual.ball.radius, *_RADII)))
         super().__init__(lambda X: map_blocks(self._eliminated, X[:, 0], self.gp.block_size))
 
     def values(self, x: Tensor) -> Tensor:

@@ -16,10 +16,7 @@ from phidro.divergences.general import solve_general
 from phidro.divergences.power import solve_chi2, solve_power
 from phidro.divergences.rows import TINY, Solution, on_minimum
 from phidro.divergences.total_variation import solve_total_variation
-from phidro.memory import require_memory
-
-# Entries solved at once: a CPU wants its cache to hold them, and a GPU wants few launches.
-_CPU_BLOCK, _GPU_BLOCK = 2**18, 2**26
+from phidro.memory import block_entries, require_memory
 
 
 class ConvergenceError(RuntimeError):
@@ -97,7 +94,7 @@ class _Minimum(torch.autograd.Function):
         value, lam, b = (values.new_empty(values.shape[:-1]) for _ in range(3))
         adversary = values.new_empty(values.shape)
         rows, outputs = values.reshape(-1, n), (value.view(-1), adversary.view(-1, n), lam.view(-1), b.view(-1))
-        size = max((_CPU_BLOCK if values.is_cpu else _GPU_BLOCK) // n, 1)
+        size = max(block_entries(values.device) // n, 1)
         for start in range(0, len(rows), size):
             solved = _solve_values(rows[start : start + size].double(), weights, divergence, radius)
             for output, block in zip(outputs, solved, strict=True):

@@ -11,7 +11,8 @@ from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
 Value = TypeVar("Value")
-Draws = Callable[[slice], Tensor]  # computes some of the S samples, (s, B, E, q, n, m), so that all are never held
+# Computes a slice of the S samples, (s, B, E, q, n, m), so that all are never held at once. Its ends are even.
+Draws = Callable[[slice], Tensor]
 Extend = Callable[[Tensor, Tensor], Draws]
 
 
@@ -136,6 +137,13 @@ def whiten(factor: Tensor, cross: Tensor) -> Tensor:
     """Return cross L^-T. Variances through it keep about twice the digits of those through an inverse covariance."""
     rows = cross.flatten(factor.ndim - 2, -2)  # broadcasting would copy L for each batch
     return torch.linalg.solve_triangular(factor.mT, rows, upper=True, left=False).reshape(cross.shape)
+
+
+def unwhiten(factor: Tensor, whitened: Tensor) -> Tensor:
+    """Return whitened L^-1, which after ``whiten`` is the product with the inverse covariance."""
+    return torch.linalg.solve_triangular(factor, whitened.flatten(0, -2), upper=False, left=False).reshape(
+        whitened.shape
+    )
 
 
 def next_rows(factor: Tensor, cross: Tensor, within: Tensor, jitter: float = 0.0) -> Tensor:

@@ -2,25 +2,27 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial, reduce
+from functools import reduce
+from itertools import product
 from typing import Self
 
 import torch
 from botorch.exceptions import UnsupportedError
 from botorch.models.transforms import Log
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from phidro.gp.base import Layout, constant, whiten
+from phidro.gp.base import Layout, constant, unwhiten, whiten
 from phidro.gp.gaussian import GaussianGP
 from phidro.gp.regression import Regression
-from phidro.kernels import RBF, Term, kernel_matrix
-from phidro.memory import block_entries, require_memory
+from phidro.kernels import RBF, Factor, Term, kernel_matrix, value_and_slope
+from phidro.memory import KnownSlopes, block_entries, require_memory
 
 _FREQUENCIES = 512  # of a path, for each term; each gives a sine and a cosine, so BoTorch's 1,024 features
 _UNRELATED = 1e6  # a frequency at which the phases of different levels have nothing to do with each other
+# Weights' deviations from their mean go through k_c in float32, at twice the speed, if the contexts are many and the
+# sum of the squared weights is small. The error is then under 1e-8 of the prior variance.
+_MANY_CONTEXTS, _DIFFUSE = 1024, 0.01
 _ROUNDING = 1e-13  # of the prior variance; it keeps a joint covariance positive where the data leave almost none
-_GRAPH_KEPT = 2**22  # kernel values of one block; beyond this they are recomputed in the backward pass
 
 
 class DenseGP(GaussianGP):
@@ -45,7 +47,7 @@ class DenseGP(GaussianGP):
 
     def marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
         regression = self.regression
-        mean, explained = self._moments(self._normalized(x))
+        mean, explained = self._moments(self._normalized(x), self._mean_weights)
         mean, variance = regression.level + mean, regression.amplitude.square() * (1 - explained)
         if regression.warp is None:
             return mean, variance
@@ -115,7 +117,7 @@ class DenseGP(GaussianGP):
         return path
 
     def _block_size(self, entries: int) -> int:
-        return max(entries // 2 // (len(self.contexts) * self.n_observations), 1)
+        return max(2 * entries // (len(self.contexts) * self.n_observations), 1)  # an average keeps its kernel values
 
     def _normalized(self, x: Tensor) -> Tensor:
         return self.regression.normalized(x, self.layout.x_dims)
@@ -130,57 +132,80 @@ class DenseGP(GaussianGP):
 
     def _times(self, x: Tensor, vector: Tensor) -> Tensor:
         """Return k vector, ``(B, n)``."""
-        return torch.cat([*self._by_tile(x, lambda kernel, span: kernel @ vector)], -1)
+        return self._moments(x, vector, with_variance=False)[0]
 
     def _average(self, x: Tensor, weights: Tensor) -> Tensor:
-        """Return weights' k, ``(B, N)``."""
-        return reduce(torch.add, self._by_tile(x, lambda kernel, span: (weights[:, None, span] @ kernel)[:, 0]))
+        """Return weights' k, ``(B, N)``. Autograd sees to the weights."""
+        total = x.new_zeros(len(x), self.n_observations)
+        slopes = x.new_zeros(*total.shape, x.shape[-1] * x.requires_grad)
+        for rows, span, kernel, parts in self._tiles(x):
+            total[rows] += (weights[rows, None, span] @ kernel)[:, 0]
+            for slope, towards in parts:
+                slopes[rows] += (weights[rows, None, span].detach() @ slope).mT * towards
+        return KnownSlopes.apply(x, total, slopes)
 
-    def _moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the mean less its level, and |k L^-T|², each ``(B, n)``."""
-
-        def moments(kernel: Tensor, span: slice) -> Tensor:
-            return torch.stack([kernel @ self._mean_weights, whiten(self.regression.factor, kernel).square().sum(-1)])
-
-        mean, explained = torch.cat([*self._by_tile(x, moments)], -1)
+    def _moments(self, x: Tensor, vector: Tensor, with_variance: bool = True) -> tuple[Tensor, Tensor]:
+        """Return k vector and |k L^-T|², each ``(B, n)``."""
+        factor, moments = self.regression.factor, x.new_zeros(len(x), 2, len(self.contexts))
+        slopes = x.new_zeros(*moments.shape, x.shape[-1] * x.requires_grad)
+        for rows, span, kernel, parts in self._tiles(x):
+            moments[rows, 0, span] = kernel @ vector
+            for slope, towards in parts:
+                slopes[rows, 0, span] += slope @ (vector[:, None] * towards)
+            if with_variance:
+                whitened = whiten(factor, kernel)
+                solved = unwhiten(factor, whitened) if parts else whitened
+                for slope, towards in parts:
+                    slopes[rows, 1, span] += (solved * slope if len(parts) > 1 else solved.mul_(slope)) @ (2 * towards)
+                moments[rows, 1, span] = whitened.square_().sum(-1)
+        mean, explained = KnownSlopes.apply(x, moments, slopes).unbind(1)
         return mean, explained
 
     def _prior_variance(self, weights: Tensor) -> Tensor:
         """Return weights' k_c weights, ``(B,)``. The gradient is twice the product, so no second one is needed."""
-        product = weights.detach() @ self._context_covariance
-        return ((2 * weights - weights.detach()) * product).sum(-1)
+        fixed = weights.detach()
+        if fixed.is_cpu and fixed.shape[-1] > _MANY_CONTEXTS and fixed.square().sum(-1).max() < _DIFFUSE:
+            level, (sums, single) = fixed.mean(-1, keepdim=True), self._single_context_covariance
+            half = torch.linalg.vecdot(weights, torch.addcmul((fixed - level).float() @ single, level, sums))
+        else:
+            half = torch.linalg.vecdot(weights, fixed @ self._context_covariance)
+        return half.detach().lerp(half, 2)
 
-    def _by_tile(self, x: Tensor, work: Callable[[Tensor, slice], Tensor]) -> Iterator[Tensor]:
-        """Apply ``work`` to k, ``(B, span, N)``, for spans of the contexts that fit in the cache."""
-        n, kernel = len(self.contexts), self._kernel_at(x)
-        width = max(block_entries(x.device) // 2 // (len(x) * self.n_observations), 256)  # fewer would starve L^-T
+    def _tiles(self, x: Tensor) -> Iterator[tuple[slice, slice, Tensor, list[tuple[Tensor, Tensor]]]]:
+        """Yield cache-sized slices of the candidates and the contexts, k there, ``(b, span, N)``, and dk / dx.
 
-        def tile(span: slice) -> Tensor:
-            return work(kernel(span), span)
-
-        recompute = x.requires_grad and len(x) * n * self.n_observations > _GRAPH_KEPT and n > width
-        run = partial(checkpoint, tile, use_reentrant=False) if recompute else tile
-        return (run(slice(start, start + width)) for start in range(0, n, width))
-
-    def _kernel_at(self, x: Tensor) -> Callable[[slice], Tensor]:
-        """Return k as a function of a span of the contexts."""
-        apart = [[factor.distances(x, self._training_x)[:, None] for factor in term.factors] for term in self.in_x]
-
-        def kernel(span: slice) -> Tensor:
-            values = []
-            for term, in_x, in_c in zip(self.in_x, apart, self._context_distances, strict=True):
-                factors = [f.of_distances(a + b[span]) for f, a, b in zip(term.factors, in_x, in_c, strict=True)]
-                values.append(reduce(torch.mul, factors + [term.variance] * (len(self.in_x) > 1)))
-            return reduce(torch.add, values)
-
-        return kernel
+        That is a sum over the factors of -2 dk / dr², shaped like k, times -1/2 dr² / dx, ``(b, N, d_x)``.
+        """
+        n, differentiate, x = len(self.contexts), x.requires_grad and torch.is_grad_enabled(), x.detach()
+        points = max(block_entries(x.device) // 4 // self.n_observations, 256)  # fewer would starve the solve
+        width = min(n, points)
+        in_x = [[_part(f, x, self.training_x)[:, None] for f in term.factors] for term in self.in_x]
+        towards = [
+            [
+                (self.training_x - x[:, None]) * f.precisions(x.shape[-1])
+                if differentiate and f.columns and not f.categorical
+                else None
+                for f in term.factors
+            ]
+            for term in self.in_x
+        ]
+        for top, left in product(range(0, len(x), points // width), range(0, n, width)):
+            rows, span, kernels, parts = slice(top, top + points // width), slice(left, left + width), [], []
+            for term, its_x, its_c, its_towards in zip(self.in_x, in_x, self._context_parts, towards, strict=True):
+                pairs = [_joined(f, a[rows], b[span]) for f, a, b in zip(term.factors, its_x, its_c, strict=True)]
+                values = [value for value, _ in pairs] + [term.variance] * (len(self.in_x) > 1)
+                kernels.append(reduce(torch.mul, values))
+                for i, each in enumerate(its_towards):
+                    if each is not None:
+                        parts.append((reduce(torch.mul, values[:i] + values[i + 1 :], pairs[i][1]), each[rows]))
+            yield rows, span, reduce(torch.add, kernels), parts
 
     @constant
     def _mean_weights(self) -> Tensor:
         return self.regression.amplitude * self.regression.alpha
 
     @constant
-    def _training_x(self) -> Tensor:
+    def training_x(self) -> Tensor:
         return self.regression.inputs[:, self.layout.x_dims]
 
     @constant
@@ -188,16 +213,32 @@ class DenseGP(GaussianGP):
         return self.regression.inputs[:, self.layout.c_dims]
 
     @constant
-    def _context_distances(self) -> list[list[Tensor]]:
+    def _context_parts(self) -> list[list[Tensor]]:
         n, n_factors = len(self.contexts), sum(len(term.factors) for term in self.in_c)
         require_memory((n_factors + 2) * n * self.n_observations, f"Scoring in {n:,} contexts", self.contexts.device)
-        return [[f.distances(self.contexts, self._training_contexts) for f in term.factors] for term in self.in_c]
+        return [[_part(f, self.contexts, self._training_contexts) for f in term.factors] for term in self.in_c]
 
     @constant
     def _context_covariance(self) -> Tensor:
         n = len(self.contexts)
         require_memory(5 * n**2, f"The covariance of {n:,} contexts", self.contexts.device)
         return kernel_matrix(self.in_c, self.contexts, self.contexts)
+
+    @constant
+    def _single_context_covariance(self) -> tuple[Tensor, Tensor]:
+        return self._context_covariance.sum(0), self._context_covariance.float().clamp_(min=1e-20)  # no denormals
+
+
+def _part(factor: Factor, left: Tensor, right: Tensor) -> Tensor:
+    """Return what some columns contribute to a factor: an RBF's value, which multiplies, or else r², which adds."""
+    return factor(left, right) if factor.smoothness == RBF else factor.distances(left, right)
+
+
+def _joined(factor: Factor, in_x: Tensor, in_c: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a factor's k and -2 dk / dr² from its two parts."""
+    return (
+        (value := in_x * in_c, value) if factor.smoothness == RBF else value_and_slope(in_x + in_c, factor.smoothness)
+    )
 
 
 def _spectrum(term: Term, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -207,7 +248,7 @@ def _spectrum(term: Term, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         frequencies = _normals(inputs, len(factor.columns), _FREQUENCIES)
         if factor.categorical:  # with the chance of the factor's value, a feature does not tell two levels apart
             uniform = torch.special.ndtr(_normals(inputs, *frequencies.shape))
-            tells_apart = uniform > factor.of_distances(factor.lengths[:, None] ** -2)
+            tells_apart = uniform > (factor.lengths[:, None] ** -2 / -2).exp()
             abrupt[factor.columns] += _UNRELATED * frequencies * tells_apart
             continue
         if factor.smoothness != RBF:  # a Matérn kernel's spectrum is Student's t with 2 nu degrees of freedom

@@ -1,8 +1,7 @@
 """Fitting a GP's hyperparameters."""
 
 import math
-from contextlib import AbstractContextManager
-from functools import cache
+from typing import Any
 
 import gpytorch
 import numpy as np
@@ -13,27 +12,21 @@ from botorch.fit import fit_gpytorch_mll
 from botorch.models import SingleTaskGP
 from botorch.models.gpytorch import GPyTorchModel
 from botorch.optim.utils import get_parameters_and_bounds
-from gpytorch.kernels import Kernel
 from gpytorch.likelihoods import GaussianLikelihood
+from gpytorch.means import ConstantMean
 from gpytorch.mlls import ExactMarginalLogLikelihood
-from gpytorch.priors import LogNormalPrior, Prior
+from gpytorch.priors import LogNormalPrior
 from linear_operator import to_dense
 from linear_operator.utils.cholesky import psd_safe_cholesky
-from threadpoolctl import ThreadpoolController
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from phidro.gp.regression import Slot, UnrecognisedError, read_kernel
 from phidro.kernels import kernel_matrix
+from phidro.memory import serial_blas
 
-_thread_pools = cache(ThreadpoolController)  # finding them takes milliseconds
 _LARGEST = 1e8  # bounds a positive hyperparameter, so that a wild line-search step cannot overflow
 _MOST_ROWS = 1000  # more would hardly move the hyperparameters, at a cost that grows with their cube
-
-
-def serial_blas() -> AbstractContextManager:
-    """Keep SciPy's BLAS to one thread, since its idle threads would compete with torch's."""
-    return _thread_pools().limit(limits=1, user_api="blas")
 
 
 def fit_hyperparameters(model: GPyTorchModel) -> None:
@@ -41,7 +34,7 @@ def fit_hyperparameters(model: GPyTorchModel) -> None:
 
     This is the objective of ``fit_gpytorch_mll``. A plain ``SingleTaskGP`` gets there several times sooner, with
     dense algebra and with its positive parameters on a log scale; other models are handed to BoTorch. Beyond 1,000
-    rows, a plain model's hyperparameters come from a fixed random 1,000 of them; it still predicts from all.
+    rows, a plain model's hyperparameters come from a fixed random 1,000 of them. It still predicts from all.
     """
     plain = type(model) is SingleTaskGP and type(model.likelihood) is GaussianLikelihood
     if not plain or model.train_targets.ndim != 1 or hasattr(model, "input_transform"):
@@ -50,36 +43,39 @@ def fit_hyperparameters(model: GPyTorchModel) -> None:
 
     [inputs], targets = model.train().train_inputs, model.train_targets
     if len(inputs) > _MOST_ROWS:
-        rows = torch.from_numpy(np.random.default_rng(0).permutation(len(inputs))[:_MOST_ROWS]).to(inputs.device)
+        rows = np.random.default_rng(0).permutation(len(inputs))[:_MOST_ROWS].tolist()
         inputs, targets = inputs[rows], targets[rows]
-    priors = [(prior, closure, module) for _, module, prior, closure, _ in model.named_priors()]
     named, ranges = get_parameters_and_bounds(model, requires_grad=True)
     parameters = list(named.values())
-    start = parameters_to_vector(parameters).detach()
-    limits = np.array(
-        [
-            [float(limit) for limit in ranges.get(name, (-math.inf, math.inf))]
-            for name, parameter in named.items()
-            for _ in range(parameter.numel())
-        ]
-    )
+    names = np.repeat(list(named), [parameter.numel() for parameter in parameters])
+    limits = np.array([[float(limit) for limit in ranges.get(name, (-math.inf, math.inf))] for name in names])
     positive = limits[:, 0] > 0
     limits[positive] = np.log(limits[positive].clip(max=_LARGEST))
 
+    # On the log scale, a log-normal prior on a parameter is a parabola. Its log_prob costs as much as the Cholesky.
+    (centre, precision), other_priors = np.zeros((2, len(names))), []
+    for _, module, prior, closure, _ in model.named_priors():
+        its = positive & np.isin(names, [name for name in named if named[name] is closure(module)])
+        if type(prior) is LogNormalPrior and prior.loc.numel() == 1 and its.any() and not precision[its].any():
+            centre[its], precision[its] = (prior.loc - prior.scale**2).item(), prior.scale.item() ** -2
+        else:
+            other_priors.append((prior, closure, module))
+
     def assign(free: np.ndarray) -> np.ndarray:
         values = np.exp(free, out=free.copy(), where=positive)
-        vector_to_parameters(start.new_tensor(values), parameters)
+        vector_to_parameters(targets.new_tensor(values), parameters)
         return values
 
+    @torch.enable_grad()
     def loss(free: np.ndarray) -> tuple[float, np.ndarray]:
-        values = assign(free)
-        with torch.enable_grad():
-            log_prior = sum(_log_density(prior, closure(module)).sum() for prior, closure, module in priors)
-            value = _negative_log_likelihood(model, inputs, targets) - log_prior
+        values, pull = assign(free), precision * (free - centre)
+        value = _negative_log_likelihood(model, inputs, targets)
+        for prior, closure, module in other_priors:
+            value = value - prior.log_prob(closure(module)).sum()
         gradient = parameters_to_vector(torch.autograd.grad(value, parameters)).cpu().numpy()
-        return value.item(), gradient * np.where(positive, values, 1)
+        return value.item() + pull @ (free - centre) / 2, gradient * np.where(positive, values, 1) + pull
 
-    free = start.double().cpu().numpy()
+    free = parameters_to_vector(parameters).detach().double().cpu().numpy()
     np.log(free, out=free, where=positive)
     with serial_blas():
         # A change of 1e-7 in the log posterior is far below anything that the data can tell apart.
@@ -91,30 +87,26 @@ def fit_hyperparameters(model: GPyTorchModel) -> None:
 
 
 def _negative_log_likelihood(model: SingleTaskGP, inputs: Tensor, targets: Tensor) -> Tensor:
-    """Up to a constant. Its gradient in K, (K^-1 - alpha alpha') / 2, is written out to spare autograd the Cholesky."""
-    covariance, noise = _covariance(model.covar_module, inputs), model.likelihood.noise
-    residual = targets - model.mean_module(inputs)
-    with torch.no_grad():
-        factor = psd_safe_cholesky(covariance.diagonal_scatter(covariance.diagonal() + noise))
-        alpha = torch.cholesky_solve(residual[:, None], factor)[:, 0]
-        slope = torch.cholesky_inverse(factor).addr_(alpha, alpha, beta=0.5, alpha=-0.5)
-        value = residual @ alpha / 2 + factor.diagonal().log().sum()
-    linearised = slope.mT.flatten() @ covariance.flatten() + slope.trace() * noise.sum() + alpha @ residual
-    return value + (linearised - linearised.detach())
-
-
-def _covariance(kernel: Kernel, inputs: Tensor) -> Tensor:
     try:
-        terms = read_kernel(kernel, list(range(inputs.shape[-1])), Slot())
-        return kernel_matrix(terms, inputs.double(), inputs.double()).to(inputs)
+        terms = read_kernel(model.covar_module, list(range(inputs.shape[-1])), Slot())
+        covariance = kernel_matrix(terms, inputs.double(), inputs.double()).to(inputs)
     except UnrecognisedError:
         with gpytorch.settings.lazily_evaluate_kernels(False):
-            return to_dense(kernel(inputs))
+            covariance = to_dense(model.covar_module(inputs))
+    mean = model.mean_module.constant if type(model.mean_module) is ConstantMean else model.mean_module(inputs)
+    return _Surprise.apply(covariance, model.likelihood.noise, targets - mean)
 
 
-def _log_density(prior: Prior, value: Tensor) -> Tensor:
-    """Up to a constant. The log-normal is written out, since its ``log_prob`` costs as much as the Cholesky."""
-    if type(prior) is not LogNormalPrior:
-        return prior.log_prob(value)
-    logarithm = value.log()
-    return -((logarithm - prior.loc) / prior.scale).square() / 2 - logarithm
+class _Surprise(torch.autograd.Function):
+    """-ln N(residual; 0, K + noise) up to a constant. Its gradient in K is (K^-1 - alpha alpha') / 2."""
+
+    @staticmethod
+    def forward(ctx: Any, covariance: Tensor, noise: Tensor, residual: Tensor) -> Tensor:
+        ctx.factor = psd_safe_cholesky(covariance.diagonal_scatter(covariance.diagonal() + noise))
+        ctx.alpha = torch.cholesky_solve(residual[:, None], ctx.factor)[:, 0]
+        return residual @ ctx.alpha / 2 + ctx.factor.diagonal().log().sum()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        slope = torch.cholesky_inverse(ctx.factor).addr_(ctx.alpha, ctx.alpha, alpha=-1).mul_(upstream / 2).mT
+        return slope, slope.trace()[None], upstream * ctx.alpha

@@ -1,5 +1,6 @@
 """Joint samples of a sum of products by Matheron's rule, at a cost that is linear in the number of contexts."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -15,16 +16,34 @@ _JITTER = 1e-11  # of the prior variance; a baseline repeats the training x, so 
 
 
 class _Known(NamedTuple):
-    """The functions h_j of one term at some x: their values there are ``coefficients @ factor.T``."""
+    """The r functions h_j of one term at k known x. Their values there are (mean + deviations) @ factor.T."""
 
     term: Term
     x: Tensor  # (k, d_x)
     factor: Tensor  # (k, k), the Cholesky factor of k_x
-    coefficients: Tensor  # (S, r, k)
+    mean: Tensor  # (r, k)
+    deviations: Tensor  # (S, r, k); only the first of each pair, if samples come in pairs of opposite sign
 
     def rows(self, x: Tensor) -> Tensor:
         """Return the rows that each batch of ``(B, q, d_x)`` adds to the factor, ``(B, q, k + q)``."""
         return next_rows(self.factor, self.term.correlation(x, self.x), self.term.correlation(x, x), _JITTER)
+
+    def followed_by(self, x: Tensor, normals: Tensor) -> "_Known":
+        """Return the functions at P more x too, ``(P, d_x)``, from normals, ``(S, P, r)``."""
+        factor, mean = extended(self.factor, self.rows(x[None])[0]), torch.nn.functional.pad(self.mean, (0, len(x)))
+        return _Known(self.term, torch.cat([self.x, x]), factor, mean, torch.cat([self.deviations, normals.mT], -1))
+
+    def at(self, x: Tensor, normals: Tensor) -> Draws:
+        """Return samples at ``(B, q, d_x)`` from normals, ``(S, q, r)``. They are ``(s, B q, r)``."""
+        explained, remainder = self.rows(x).flatten(0, 1).T.tensor_split([len(self.x)])
+        mean, paired = self.mean @ explained, len(self.deviations) < len(normals)
+
+        def draws(samples: slice) -> Tensor:
+            h = self.deviations[slice(samples.start // 2, samples.stop // 2) if paired else samples] @ explained
+            h = (torch.stack([mean + h, mean - h], 1).flatten(0, 1) if paired else mean + h).mT
+            return h + remainder.T @ normals[samples].double()
+
+        return draws
 
 
 class MatheronSampler:
@@ -36,17 +55,16 @@ class MatheronSampler:
 
     def __init__(self, gp: DenseGP, bases: list[Tensor]) -> None:
         """Each basis, ``(r, N + n)``, is given at the training points and then at the contexts."""
-        self.gp, regression, n, n_train = gp, gp.regression, len(gp.contexts), len(gp.regression.inputs)
+        self.gp, regression, n, n_train = gp, gp.regression, len(gp.contexts), gp.n_observations
         require_memory((6 + len(bases)) * n_train**2, f"Sampling a GP on {n_train:,} points", gp.contexts.device)
-        self.training_x, noise = regression.inputs[:, gp.layout.x_dims], regression.noise.diag()
-        self.factors, self.at_training, at_contexts = [], [], []
+        self.factors, self.at_training, at_contexts, noise = [], [], [], regression.noise.diag()
         for term, basis in zip(gp.in_x, bases, strict=True):
-            kernel = term.correlation(self.training_x, self.training_x)
+            kernel = term.correlation(gp.training_x, gp.training_x)
             self.factors.append(next_rows(kernel[:0, :0], kernel[:, :0], kernel, _JITTER))
             if n < len(basis):  # rotate, so that only n directions reach the contexts; the others act as noise
                 basis = torch.linalg.qr(basis[:, n_train:], mode="complete").Q.T @ basis
                 noise += kernel * (basis[n:, :n_train].T @ basis[n:, :n_train])
-            self.at_training.append(basis[:n, :n_train])
+            self.at_training.append(basis[:n, :n_train].contiguous())
             at_contexts.append(basis[:n, n_train:])
         self.noise_factor, self.at_contexts = psd_safe_cholesky(noise), regression.amplitude * torch.cat(at_contexts)
         self.ranks = [len(basis) for basis in at_contexts]
@@ -54,52 +72,43 @@ class MatheronSampler:
         self.n_common = (self.n_per_row + 1) * n_train
 
     def entries(self, n_rows: int, n_leading: int = 0) -> int:
-        return 6 * len(self.ranks) * n_rows * (len(self.training_x) + n_leading + n_rows)
+        return 6 * len(self.ranks) * n_rows * (self.gp.n_observations + n_leading + n_rows)
 
     def start(self, rows: Tensor, common: Tensor, normals: Tensor) -> tuple[Draws, Extend]:
-        gp, n_train = self.gp, len(self.training_x)
-        size = len(common) * self.n_per_row * (n_train + len(rows))
-        require_memory(2 * size, f"Drawing {len(common):,} samples of a GP on {n_train:,} points", rows.device)
-        parts = zip(gp.in_x, self.factors, self._condition(common), strict=True)
-        known = [_Known(term, self.training_x, factor, coefficients) for term, factor, coefficients in parts]
-        if len(rows) == 0:
-            return no_draws, lambda x, its_normals: self._follow(known, x, its_normals)
-        x = gp.regression.normalized(rows, gp.layout.x_dims)
-        longer = [
-            _Known(
-                each.term,
-                torch.cat([each.x, x]),
-                extended(each.factor, each.rows(x[None])[0]),
-                torch.cat([each.coefficients, its_normals.mT], -1),
-            )
-            for each, its_normals in zip(known, normals.split(self.ranks, -1), strict=True)
-        ]
-        return self._follow(known, rows[None], normals), lambda x, its_normals: self._follow(longer, x, its_normals)
+        gp, size = self.gp, common.numel() + normals.numel()
+        require_memory(2 * size, f"Drawing {len(common):,} samples of {gp.n_observations:,} points", rows.device)
+        paired = all(len(each) % 2 == 0 and torch.equal(each[::2], -each[1::2]) for each in (common, normals))
+        kept, x = slice(None, None, 2 if paired else 1), gp.regression.normalized(rows, gp.layout.x_dims)
+        known = longer = self._condition(common[kept])
+        if len(rows):
+            longer = [
+                each.followed_by(x, its) for each, its in zip(known, normals[kept].split(self.ranks, -1), strict=True)
+            ]
+        return self._follow(known, rows[None], normals) if len(rows) else no_draws, partial(self._follow, longer)
 
     def _follow(self, known: list[_Known], x: Tensor, normals: Tensor) -> Draws:
         x = self.gp.regression.normalized(x, self.gp.layout.x_dims)
-        rows = [each.rows(x).flatten(0, 1).T for each in known]
+        terms = [each.at(x, its) for each, its in zip(known, normals.split(self.ranks, -1), strict=True)]
 
         def draws(samples: slice) -> Tensor:
-            parts = zip(known, normals[samples].mT.split(self.ranks, 1), rows, strict=True)
-            h = torch.cat([torch.cat([k.coefficients[samples], fresh], -1) @ its for k, fresh, its in parts], 1)
-            values = torch.addmm(self.gp.regression.level, h.mT.flatten(0, 1), self.at_contexts)
+            h = torch.cat([term(samples) for term in terms], -1)
+            values = (h @ self.at_contexts).add_(self.gp.regression.level)
             return self.gp.untransform(values.view(len(h), len(x), 1, x.shape[1], -1, 1))
 
         return draws
 
-    def _condition(self, common: Tensor) -> list[Tensor]:
-        """Return each term's coefficients, ``(S, r, N)``, of posterior samples of the h_j at the training x."""
-        regression, normals = self.gp.regression, common.unflatten(-1, (self.n_per_row + 1, -1))
-        coefficients = [part.to(torch.float64, copy=True) for part in normals[:, 1:].split(self.ranks, 1)]
+    def _condition(self, common: Tensor) -> list[_Known]:
+        """Return posterior samples of each term's h_j at the training x."""
+        gp, normals = self.gp, common.unflatten(-1, (self.n_per_row + 1, -1))
+        deviations = [part.to(torch.float64, copy=True).contiguous() for part in normals[:, 1:].split(self.ranks, 1)]
         size = max(block_entries(common.device) // 2 // self.n_common, 1)
-        for start in range(0, len(common), size):
-            block = slice(start, start + size)
-            terms = list(zip((each[block] for each in coefficients), self.factors, self.at_training, strict=True))
-            missed = regression.targets - normals[block, 0].double() @ self.noise_factor.T
+        for noise, *priors in zip(normals[:, 0].split(size), *(each.split(size) for each in deviations), strict=True):
+            terms = list(zip(priors, self.factors, self.at_training, strict=True))
+            at_training = sum(((prior @ factor.T).mul_(basis).sum(1) for prior, factor, basis in terms))
+            update = gp.regression.solve(noise.double() @ self.noise_factor.T + at_training)
             for prior, factor, basis in terms:
-                missed -= (prior @ factor.T).mul_(basis).sum(1)
-            update = regression.solve(missed)
-            for prior, factor, basis in terms:
-                prior += (update[:, None] * basis) @ factor
-        return coefficients
+                prior.flatten(0, 1).addmm_((update[:, None] * basis).flatten(0, 1), factor, alpha=-1)
+        return [
+            _Known(term, gp.training_x, factor, (gp.regression.alpha * basis) @ factor, its)
+            for term, factor, basis, its in zip(gp.in_x, self.factors, self.at_training, deviations, strict=True)
+        ]

@@ -1,6 +1,5 @@
 """A kernel that is a sum of products k_x k_c, so that the contexts are paid for once and not for each candidate."""
 
-from collections.abc import Callable
 from functools import reduce
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from phidro.memory import block_entries, require_memory
 
 _MAX_RANK = 256
 _MAX_SAMPLED_RANK = 1024
+_NARROW = 8  # columns of the contexts; with more, a basis is seldom found and the attempt is slow
 _SMALL = 2**18  # entries of k_c; for means and averages, a smaller one is used sooner than a basis is found
 
 
@@ -62,30 +62,29 @@ class ProductGP(DenseGP):
             return super()._prior_variance(weights)
         return (weights @ self._large_basis.at_contexts.T).square().sum(-1)
 
-    def _moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _moments(self, x: Tensor, vector: Tensor, with_variance: bool = True) -> tuple[Tensor, Tensor]:
         n, n_train, basis = len(self.contexts), self.n_observations, self._basis
         rank = n if basis is None else len(basis.at_contexts)
         if basis is None or rank * n_train**2 + rank**2 * (n_train + n) > 0.7 * n * n_train * (n_train + 100):
-            return super()._moments(x)
+            return super()._moments(x, vector)
         kernel, explained = self._decision_kernel(x), []
-        size = max(block_entries(x.device) // (rank * n_train), 1)
+        size = max(block_entries(x.device) // 4 // (rank * n_train), 1)
         for block in kernel.split(size):
-            whitened = whiten(self.regression.factor, _summed(block, basis.at_training))
-            gram = whitened @ whitened.mT
+            whitened = whiten(
+                self.regression.factor, reduce(torch.add, map(torch.mul, block.split(1, 1), basis.at_training))
+            )
+            gram = whitened @ whitened.detach().mT  # half of the gradient, which is symmetric
             if self._outer_products is None:
                 explained.append(torch.stack([(each @ basis.at_contexts * basis.at_contexts).sum(0) for each in gram]))
             else:
                 explained.append(gram.flatten(1) @ self._outer_products)
-        mean = (kernel * self._mean_weights).flatten(1) @ basis.at_training.mT.flatten(0, 1) @ basis.at_contexts
-        return mean, torch.cat(explained)
-
-    def _kernel_at(self, x: Tensor) -> Callable[[slice], Tensor]:
-        in_x = self._decision_kernel(x)
-        return lambda span: _summed(in_x, self._dense_context_kernel[:, span])
+        mean = (kernel * vector).flatten(1) @ basis.at_training.mT.flatten(0, 1) @ basis.at_contexts
+        half = torch.cat(explained)
+        return mean, half.detach().lerp(half, 2)
 
     def _decision_kernel(self, x: Tensor) -> Tensor:
         """Return each term's k_x towards the training points, ``(B, T, N)``."""
-        return torch.stack([term.correlation(x, self._training_x) for term in self.in_x], 1)
+        return torch.stack([term.correlation(x, self.training_x) for term in self.in_x], 1)
 
     def _bases(self, max_rank: int) -> list[Tensor] | None:
         """Return each term's basis at the training points and then the contexts, if the ranks' sum allows it."""
@@ -114,17 +113,16 @@ class ProductGP(DenseGP):
     @constant
     def _context_kernel(self) -> list[Tensor]:
         """k_c, ``(T N, n)``, as the shortest product of matrices."""
-        basis, rows, n = self._large_basis, len(self.in_c) * self.n_observations, len(self.contexts)
+        rows, (n, d_c) = len(self.in_c) * self.n_observations, self.contexts.shape
+        basis = self._large_basis if d_c <= _NARROW else None
         if basis is not None and len(basis.at_contexts) * (rows + n) < rows * n:
             return [basis.at_training.mT.flatten(0, 1), basis.at_contexts]
-        return [self._dense_context_kernel.mT.flatten(0, 1)]
-
-    @constant
-    def _dense_context_kernel(self) -> Tensor:
-        """``(T, n, N)``."""
-        n, device = len(self.contexts), self.contexts.device
-        require_memory((2 * len(self.in_c) + 3) * n * self.n_observations, f"Scoring in {n:,} contexts", device)
-        return torch.stack([t.variance * t.correlation(self.contexts, self._training_contexts) for t in self.in_c])
+        require_memory(
+            (2 * len(self.in_c) + 3) * n * self.n_observations, f"Scoring in {n:,} contexts", self.contexts.device
+        )
+        return [
+            torch.cat([term.variance * term.correlation(self._training_contexts, self.contexts) for term in self.in_c])
+        ]
 
     @constant
     def _outer_products(self) -> Tensor | None:
@@ -134,8 +132,3 @@ class ProductGP(DenseGP):
         if len(basis) * basis.numel() > 16 * block_entries(basis.device):
             return None
         return (basis[:, None, :] * basis).flatten(0, 1)
-
-
-def _summed(in_x: Tensor, in_c: Tensor) -> Tensor:
-    """Add up the terms' products: ``(B, T, N)`` and ``(T, k, N)`` give ``(B, k, N)``."""
-    return reduce(torch.add, (a[:, None, :] * b for a, b in zip(in_x.unbind(1), in_c, strict=True)))

@@ -23,7 +23,7 @@ from gpytorch.means import ConstantMean, ZeroMean
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
-from phidro.gp.base import constant, extended, next_rows, whiten
+from phidro.gp.base import constant, extended, next_rows, unwhiten, whiten
 from phidro.kernels import RBF, Factor, Term, kernel_matrix
 from phidro.memory import require_memory
 
@@ -56,7 +56,7 @@ class Regression:
 
     def solve(self, rows: Tensor) -> Tensor:
         """Return rows times the inverse of the training covariance."""
-        return torch.linalg.solve_triangular(self.factor, whiten(self.factor, rows), upper=False, left=False)
+        return unwhiten(self.factor, whiten(self.factor, rows))
 
     def normalized(self, points: Tensor, dims: list[int] | slice = slice(None)) -> Tensor:
         """Return some columns of the model's input as inputs of g."""

@@ -130,7 +130,9 @@ class RobustPosterior(Posterior):
             f"Keeping {len(normals):,} samples of {len(X):,} batches of {X.shape[1]:,} points in {n:,} contexts",
             X.device,
         )
-        shared, extend = self._start(X[0, :n_shared].detach(), common, by_row[:, :n_shared])
+        leading = X[0, :n_shared].detach(), common, by_row[:, :n_shared]
+        searching = differentiate or len(X) > 1  # otherwise the question is unlikely to come again
+        shared, extend = self._start(*leading) if searching else ([], self.sampler.start(*leading)[1])
 
         def solve(x: Tensor) -> Tensor:
             return self._worst_cases(extend(x, by_row[:, n_shared:]), x, len(normals))
@@ -156,7 +158,7 @@ class RobustPosterior(Posterior):
 
     def _worst_cases(self, draws: Draws, x: Tensor, n_samples: int) -> Tensor:
         """Expand a few samples at a time to all the contexts, so that those never fill the memory."""
-        size = max(self._share_of_cache(x.shape[:2].numel()), _SAMPLES_AT_ONCE)
+        size = max(self._share_of_cache(x.shape[:2].numel()) // 2 * 2, _SAMPLES_AT_ONCE)
         blocks = (draws(slice(start, start + size)) for start in range(0, n_samples, size))
         worst = [self.adversary(block.expand(-1, -1, self.members.numel(), -1, -1, -1), x) for block in blocks]
         return torch.cat(worst).to(self.dtype)

@@ -12,7 +12,7 @@ _SOBOL_WIDTH = 512  # beyond this, drawing Sobol points takes about as long as u
 
 
 def standard_normals(n_samples: int, width: int, seed: int, device: torch.device) -> Tensor:
-    """Return ``(n_samples, width)``: Sobol points if the width is small, else random ones and their negatives.
+    """Return ``(n_samples, width)``: Sobol points if they are narrow, else pairs of random ones with opposite signs.
 
     They are the same on every device, and in float32, which is several times faster to draw and random enough.
     """
@@ -21,9 +21,10 @@ def standard_normals(n_samples: int, width: int, seed: int, device: torch.device
         if width <= _SOBOL_WIDTH:
             return draw_sobol_normal_samples(width, n_samples, dtype=torch.float64, seed=seed).to(device, torch.float32)
         normals = torch.empty(n_samples, width, dtype=torch.float32)
-        drawn, mirrored = normals.tensor_split(2)
-        drawn.normal_(generator=torch.Generator().manual_seed(seed))
-        torch.neg(drawn[: len(mirrored)], out=mirrored)
+        generator = torch.Generator().manual_seed(seed)
+        for block in normals.split(64):  # which stays in the cache
+            block[::2] = torch.randn(block[::2].shape, dtype=torch.float32, generator=generator)
+            torch.neg(block[:-1:2], out=block[1::2])
     return normals.to(device)
 
 

@@ -11,9 +11,8 @@ import scipy.optimize
 import torch
 from torch import Tensor
 
-from phidro.gp.fit import serial_blas
-from phidro.memory import value_and_gradient
-from phidro.space.parameters import Space
+from phidro.memory import serial_blas, value_and_gradient
+from phidro.space.parameters import Real, Space
 
 Loss = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
@@ -166,18 +165,35 @@ class Domain:
         )
 
     def _climb(self, score: Score, points: Tensor) -> Tensor:
-        """Improve the discrete columns, by the best single change at a time."""
+        """Improve the discrete columns: find the best change of each parameter, and make as many as gain together."""
+        discrete = [
+            (self.space.spans[name], kind) for name, kind in self.space.parameters.items() if not isinstance(kind, Real)
+        ]
         points, moving = points.clone(), torch.arange(len(points), device=points.device)
         for _ in range(_DISCRETE_STEPS):
-            variants = self.space.neighbours(points[moving])
-            scores = score.at(variants.flatten(0, 1)).view(len(moving), -1)
-            best = scores.where(self.holds(variants), -torch.inf).argmax(-1)
-            climbed = variants.take_along_dim(best[:, None, None], 1)[:, 0]
-            moved = (climbed != points[moving]).any(-1)
-            points[moving] = climbed
-            if not len(moving := moving[moved]):
+            here, groups = points[moving, None], []
+            for span, kind in discrete:
+                others = kind.alternatives(here[:, 0, span])
+                groups.append(here.repeat(1, others.shape[-2], 1))
+                groups[-1][..., span] = others
+            scores = self._scores(score, torch.cat(groups, 1)).split([group.shape[1] for group in groups], 1)
+            best = torch.cat([_best(group, its) for group, its in zip(groups, scores, strict=True)], 1)
+            order = torch.stack([its.amax(1) for its in scores], 1).argsort(dim=1, descending=True, stable=True)
+            variants = [here]
+            for change in best.take_along_dim(order[..., None], 1).split(1, 1):
+                variants.append(change.where(change != here, variants[-1]))
+            points[moving] = _best(torch.cat(variants, 1), self._scores(score, torch.cat(variants, 1)))[:, 0]
+            if not len(moving := moving[(points[moving] != here[:, 0]).any(-1)]):
                 break
         return points
+
+    def _scores(self, score: Score, variants: Tensor) -> Tensor:
+        return score.at(variants.flatten(0, 1)).view(len(variants), -1).where(self.holds(variants), -torch.inf)
+
+
+def _best(variants: Tensor, scores: Tensor) -> Tensor:
+    """``(B, k, width)`` and ``(B, k)`` give ``(B, 1, width)``."""
+    return variants.take_along_dim(scores.argmax(1)[:, None, None], 1)
 
 
 def _select_starts(points: Tensor, scores: Tensor, n: int) -> Tensor:

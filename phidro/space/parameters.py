@@ -110,10 +110,10 @@ class Integer:
         return ((uniform * self.size).floor().clamp(max=self.size - 1) / (self.size - 1))[:, None]
 
     def alternatives(self, columns: Tensor) -> Tensor:
-        """Return encoded values worth trying in place of this one: 1, 2, 4, ... steps away."""
+        """Return encoded values worth trying in place of these, ``(..., 1)``: 1, 2, 4, ... steps away."""
         steps = columns.new_tensor([2**power for power in range(self.size.bit_length())])
         index = (columns * (self.size - 1)).round() + torch.cat([-steps, steps])
-        return (index.clamp(0, self.size - 1) / (self.size - 1))[:, None]
+        return (index.clamp(0, self.size - 1) / (self.size - 1))[..., None]
 
 
 @dataclass(frozen=True, init=False)
@@ -227,16 +227,6 @@ class Space:
         """Return every point of a space with no ``Real`` in it."""
         axes = [(torch.arange(kind.size, dtype=torch.float64) + 0.5) / kind.size for kind in self.parameters.values()]
         return self.from_unit(torch.cartesian_prod(*axes).reshape(-1, len(axes)))
-
-    def neighbours(self, points: Tensor) -> Tensor:
-        """Return each point, then its variants with one discrete parameter changed: ``(n, variants, width)``."""
-        variants = [points[:, None, :]]
-        for name, kind in self.parameters.items():
-            if not isinstance(kind, Real):
-                others = torch.stack([kind.alternatives(point[self.spans[name]]) for point in points])
-                variants.append(points[:, None, :].repeat(1, others.shape[1], 1))
-                variants[-1][..., self.spans[name]] = others
-        return torch.cat(variants, 1)
 
 
 def _is_level(value: Any, kind: Parameter) -> bool:

@@ -131,7 +131,6 @@ def test_tiles_over_contexts_change_nothing(name, monkeypatch):
     for module in ("product", "dense"):
         monkeypatch.setattr(f"phidro.gp.{module}.block_entries", lambda device: 2**12)
     monkeypatch.setattr(generic, "_CALLS_KEPT", 1)
-    monkeypatch.setattr("phidro.gp.dense._GRAPH_KEPT", 0)
     model, x, contexts = MODELS[name][1](), rand(4, 2, seed=1), rand(700, 1, seed=2)
     assert_matches_posterior(model, bind(model, Layout.of(x, contexts)), x, contexts, tolerance=1e-7)
 

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from phidro.design.estimators.nested import Trials
 from phidro.design.model.likelihood import BLOCK, DesignModel
 from phidro.design.model.quasi_random import shifted, sobol_net
+from phidro.memory import KnownSlopes
 
 _MAX_SOBOL_OUTCOME = 64  # Sobol points gain nothing in more dimensions
 
@@ -103,20 +103,5 @@ def _with_slope(statistic: Statistic, model: DesignModel, trials: Trials) -> Bra
     if value.requires_grad:
         totals = value.reshape(len(design), -1).sum(0)
         slopes = [torch.autograd.grad(total, leaf, retain_graph=True, materialize_grads=True)[0] for total in totals]
-        value = _KnownSlope.apply(design, value.detach(), torch.stack(slopes, 1))
+        value = KnownSlopes.apply(design, value.detach(), torch.stack(slopes, 1))
     return Bracket(value, below.detach(), above.detach())
-
-
-class _KnownSlope(torch.autograd.Function):
-    """Values (c, ...) whose derivatives (c, k, d) in the designs (c, d) are already known."""
-
-    @staticmethod
-    def forward(ctx: Any, design: Tensor, value: Tensor, slopes: Tensor) -> Tensor:
-        ctx.save_for_backward(slopes)
-        return value.clone()
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        [slopes] = ctx.saved_tensors
-        return (gradient.reshape(len(slopes), -1, 1) * slopes).sum(1), None, None

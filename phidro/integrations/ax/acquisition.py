@@ -103,17 +103,16 @@ class RobustAcquisition(Acquisition):
         self.X_observed = self.X_pending = None  # or Ax's discrete optimisers would never repeat a decision
         points, values, weights = super().optimize(n, search_space_digest, fixed_features=held, **kwargs)
 
-        points, x_dims = (
-            points.detach().clone(),
-            [dim for dim in range(points.shape[-1]) if dim not in self.context_dims],
-        )
-        gp = bind(self.metrics, Layout.of(points[:, x_dims], contexts, self.context_dims))
-        for point, earlier in zip(points, [pending, *points.split(1)], strict=False):
-            with torch.no_grad():  # each gets the context with the most variance once the earlier trials are in
-                gp = gp if earlier is None else gp.condition(earlier)
-                variances = gp.marginals(point[None, x_dims])[1].reshape(-1, len(contexts))
-            point[self.context_dims] = contexts[variances.sum(0).argmax()].to(point)
-        return points, values, weights
+        x = points.detach()[:, [dim for dim in range(points.shape[-1]) if dim not in self.context_dims]]
+        gp = bind(self.metrics, Layout.of(x, contexts, self.context_dims))
+        chosen = points[:0].detach() if pending is None else pending
+        for decision in x:  # each gets the context with the most variance once the earlier trials are in
+            with torch.no_grad():
+                variances = (gp.condition(chosen) if len(chosen) else gp).marginals(decision[None])[1]
+            options, variances = gp.layout.join(decision), variances.reshape(-1, len(contexts)).sum(0)
+            repeated = torch.isclose(options[:, None], chosen).all(-1).any(-1)
+            chosen = torch.cat([chosen, options[(variances - repeated * variances.max()).argmax(), None]])
+        return chosen[-len(points) :], values, weights
 
     def _reached(self) -> Tensor:
         """Return the robust objectives of the feasible decisions tried; if there is none, the worst of them all."""
