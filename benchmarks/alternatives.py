@@ -9,7 +9,7 @@ from gpytorch.kernels import MaternKernel
 from torch import Tensor
 
 import phidro
-from phidro.bench.closed_forms import ClosedForm
+from phidro.bench.methods import ClosedForm
 from phidro.gp import Layout, bind
 from phidro.study.method import FadingBound, by_chance, default_gp
 

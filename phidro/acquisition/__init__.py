@@ -6,8 +6,7 @@ from phidro.acquisition.analytic import (
     RobustPosteriorMean,
     RobustUpperConfidenceBound,
 )
-from phidro.acquisition.dual import DualUpperConfidenceBound
-from phidro.acquisition.optimize import optimize_dual_acqf
+from phidro.acquisition.dual import DualUpperConfidenceBound, optimize_dual_acqf
 from phidro.acquisition.sampled import MultiOutputPhiRiskMeasure, PhiRiskMeasure, RobustThompsonSampling
 
 __all__ = [

@@ -1,8 +1,7 @@
 """Ambiguity sets: the distributions of the context that an adversary may choose from, and rules for their size."""
 
-from phidro.ambiguity.base import AmbiguitySet, Response
+from phidro.ambiguity.ball import AmbiguitySet, PhiBall, Response
 from phidro.ambiguity.mmd_ball import MMDBall, data_driven_mmd_radius
-from phidro.ambiguity.phi_ball import PhiBall
 from phidro.ambiguity.radius import (
     ConstantRadius,
     CoverDistribution,

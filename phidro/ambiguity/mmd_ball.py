@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
-from phidro.ambiguity.phi_ball import PhiBall, as_contexts, check_values
+from phidro.ambiguity.ball import PhiBall, as_contexts, check_values
 from phidro.divergences import ConvergenceError, check_radius, normalize_weights
 from phidro.kernels import RBF, Factor
 

@@ -3,17 +3,22 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import pandas as pd
 
 from phidro.bench.config import Config
-from phidro.bench.trial import RunId
 
 FORMAT = 1
 _OURS = ["runs", "failures", "results.csv", "regret.p[dn][fg]", "summary.md", "summary.tex"]
 _MEASURES = ["step", "regret", "cumulative_regret", "simple_regret", "seconds", "outcome"]
+
+
+class RunId(NamedTuple):
+    problem: str
+    method: str
+    seed: int
 
 
 class ResultFolder:

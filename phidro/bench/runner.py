@@ -1,17 +1,34 @@
-"""Running every unfinished run of a config."""
+"""Running every unfinished run of a config, on local cores or a Dask cluster."""
 
+import importlib
+import pkgutil
+import platform
+import shutil
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.metadata import version
 from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
 
+import joblib
+import pandas as pd
 import torch
+from joblib.externals.loky.process_executor import TerminatedWorkerError
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from phidro.bench.config import Config
 from phidro.bench.environment import environment_of
-from phidro.bench.executors import on_cluster, on_cores, worker_provenance
-from phidro.bench.folder import ResultFolder, planned_runs
-from phidro.bench.registry import find_method, find_problem
+from phidro.bench.folder import ResultFolder, RunId, planned_runs
+from phidro.bench.methods import METHODS
+from phidro.bench.problems import MEASURED, SYNTHETIC, Problem
 from phidro.bench.trial import Trial
+from phidro.documents import nearest
+from phidro.study import Method
+
+T = TypeVar("T")
+Outcomes = Iterator[tuple[RunId, pd.DataFrame | str]]
 
 
 def run_config(config: Config, out: Path, device: str = "auto", jobs: int = 1, scheduler: str | None = None) -> None:
@@ -37,3 +54,106 @@ def run_config(config: Config, out: Path, device: str = "auto", jobs: int = 1, s
         for run, outcome in on_cluster(trials, scheduler) if scheduler else on_cores(trials, jobs):
             folder.save(run, outcome)
             progress.advance(bar)
+
+
+def find_problem(name: str) -> Problem:
+    """Return a built-in problem, or the user's own at ``module:attribute``."""
+    return _find(name, SYNTHETIC | MEASURED, Problem)
+
+
+def find_method(name: str) -> Method:
+    """Return a built-in method, or the user's own at ``module:attribute``."""
+    return _find(name, METHODS, Method)
+
+
+def _find(name: str, built_in: Mapping[str, object], kind: type[T]) -> T:
+    what = kind.__name__
+    if name in built_in:
+        found = built_in[name]
+    elif ":" in name:
+        try:
+            found = pkgutil.resolve_name(name)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ValueError(f"Could not import the {what.lower()} {name!r}: {error}.") from error
+    else:
+        raise ValueError(
+            f"Unknown {what.lower()} {name!r}; did you mean {nearest(name, list(built_in))!r}? "
+            f"Use one of {', '.join(built_in)}, or module:attribute for your own."
+        )
+    found = found() if callable(found) else found
+    if not isinstance(found, kind):
+        raise ValueError(f"{name} must be a {what}, or a function that returns one; got a {type(found).__name__}.")
+    return found
+
+
+def on_cores(trials: Sequence[Trial], jobs: int) -> Outcomes:
+    """Run in ``jobs`` local processes. If one dies, the runs that it may have held are tried again one at a time."""
+    waiting = {trial.id: trial for trial in trials}
+    while waiting:
+        try:
+            for run, outcome in _in_processes(list(waiting.values()), jobs):
+                del waiting[run]
+                yield run, outcome
+        except TerminatedWorkerError:
+            for run in list(waiting)[:jobs]:
+                try:
+                    yield from _in_processes([waiting.pop(run)], jobs)
+                except TerminatedWorkerError:
+                    yield run, "The run's process died, as when it runs out of memory."
+
+
+def _in_processes(trials: Sequence[Trial], jobs: int) -> Outcomes:
+    parallel = joblib.Parallel(jobs, return_as="generator_unordered", batch_size=1)
+    return parallel(joblib.delayed(trial.attempt)() for trial in trials)
+
+
+def on_cluster(trials: Sequence[Trial], scheduler: str) -> Outcomes:
+    """Run on a Dask cluster, which needs no shared disk. Dask reruns whatever a lost worker held."""
+    distributed = _dask()
+    with distributed.Client(scheduler) as client:
+        runs = {client.submit(trial.attempt, pure=False): trial.id for trial in trials}
+        for future in distributed.as_completed(runs):
+            try:
+                outcome = future.result()
+            except Exception as error:  # such as a run that kills every worker that takes it
+                outcome = runs[future], f"{type(error).__name__}: {error}"
+            yield outcome
+
+
+def worker_provenance(device: str, scheduler: str | None) -> dict[str, Any]:
+    """Return the provenance of the machine that does the work: this one, or a worker of the cluster."""
+    if not scheduler:
+        return provenance(device)
+    with _dask().Client(scheduler) as client:
+        return client.submit(provenance, device, pure=False).result()
+
+
+def _dask() -> ModuleType:
+    try:
+        return importlib.import_module("distributed")
+    except ImportError:
+        raise ValueError("--scheduler needs Dask; install the extra phidro[dask].") from None
+
+
+def resolve_device(device: str) -> str:
+    """Return what ``auto`` means on this machine."""
+    return device if device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def provenance(device: str) -> dict[str, Any]:
+    """Return the versions, the commit of a checkout of phidro, and the device."""
+    device = resolve_device(device)
+    packages = ["phidro", "torch", "botorch", "gpytorch", "scipy", "numpy"]
+    return {
+        "versions": {"python": platform.python_version()} | {package: version(package) for package in packages},
+        "commit": _commit(),
+        "device": torch.cuda.get_device_name() if device == "cuda" else f"cpu ({platform.machine()})",
+    }
+
+
+def _commit() -> str | None:
+    checkout = Path(__file__).parents[2]
+    if not ((checkout / ".git").exists() and shutil.which("git")):
+        return None
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    return subprocess.run(command, cwd=checkout, capture_output=True, text=True).stdout.strip() or None

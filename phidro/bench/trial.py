@@ -5,26 +5,20 @@ import threading
 import time
 import traceback
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import pandas as pd
 import torch
 
 from phidro.bench.config import Config, MethodEntry
 from phidro.bench.environment import Environment, Replay
-from phidro.bench.problem import as_columns
-from phidro.bench.provenance import resolve_device
+from phidro.bench.folder import RunId
+from phidro.bench.problems import as_columns
+from phidro.bench.runner import resolve_device
 from phidro.seeding import derive_seed
 from phidro.study import Method, Optimizer
 
 _OUTCOME = "f(x, c)"
 _ONE_RUN_PER_PROCESS = threading.Lock()  # the threads of a Dask worker share torch's global generator
-
-
-class RunId(NamedTuple):
-    problem: str
-    method: str
-    seed: int
 
 
 @dataclass(frozen=True)

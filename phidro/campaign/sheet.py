@@ -14,13 +14,71 @@ from typing import NamedTuple, Self
 
 from phidro.campaign import spelling
 from phidro.campaign.columns import Columns
-from phidro.campaign.grid import CsvText, Grid
+from phidro.campaign.spelling import tidy
 from phidro.documents import nearest
 from phidro.space import Row
 from phidro.study.history import MAX_ROWS
 
+Grid = dict[int, list[str]]
+
+MAX_BYTES = 10_000_000
+MAX_LINES = 20_000
+MAX_COLUMNS = 500
 _USUAL_DECIMAL = {",": {"."}, ";": {","}, "\t": {".", ","}}  # by delimiter, for a file whose numbers do not show it
 _DECIMAL_COMMA = re.compile(r"(^|,)[+-]?\d+,\d+(,|$)")
+
+
+@dataclass(frozen=True)
+class CsvText:
+    """A file's text, with ``\\n`` between lines, and the line ending that it was saved with."""
+
+    text: str = ""
+    newline: str = "\n"
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Read a UTF-8 file within the limits, or raise a ``ValueError`` that names the file and the cause."""
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise ValueError(f"{path} is larger than {MAX_BYTES:,} bytes, the limit for a data file.")
+        try:
+            text = data.decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            line = data.count(b"\n", 0, error.start) + 1
+            raise ValueError(f"{path}, line {line}: this is not UTF-8 text; save the file as 'CSV UTF-8'.") from None
+        if "\0" in text:
+            raise ValueError(f"{path} is not UTF-8 text; save it as 'CSV UTF-8'.")
+        read = cls(re.sub(r"\r{1,2}\n|\r", "\n", text), "\r\n" if "\r\n" in text else "\n")
+        if read.text.count("\n") > MAX_LINES:
+            raise ValueError(f"{path} has more than {MAX_LINES:,} lines, the limit for a data file.")
+        return read
+
+    def split(self, delimiter: str, least_cells: int) -> Grid:
+        """Return the tidy cells of each row that is not blank, by its number, or raise a ``ValueError`` that has it."""
+        csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_BYTES))  # one setting for the process: never lower it
+        # Strict reading would refuse a space after a closing quotation mark. Instead, the text ends in a blank line,
+        # which is an empty row unless a quotation is still open.
+        rows = list(csv.reader(io.StringIO(self.text + "\n\n"), delimiter=delimiter, skipinitialspace=True))
+        if rows[-1]:
+            raise ValueError(f"row {len(rows)}: a quotation mark is never closed")
+        grid = {}
+        for number, cells in enumerate(rows, start=1):
+            if len(cells) > MAX_COLUMNS:
+                raise ValueError(f"row {number}: more than {MAX_COLUMNS} columns, the limit")
+            if _runs_on(cells, delimiter, least_cells):
+                raise ValueError(f"row {number}: a quoted cell runs on over other rows; check its quotation marks")
+            if any(cells := [tidy(cell) for cell in cells]):
+                grid[number] = cells
+        return grid
+
+
+def _runs_on(cells: list[str], delimiter: str, least_cells: int) -> bool:
+    """Return whether a stray quotation mark joined rows: a cell holds a row, or two lines are each a full one."""
+    text = delimiter.join(cell if "\n" in cell else "" for cell in cells)
+    full_lines = sum(line.count(delimiter) + 1 >= max(len(cells), least_cells) for line in text.split("\n"))
+    inside = (line for cell in cells if "\n" in cell for line in cell.split("\n")[1:])
+    return full_lines > 1 or any(line.count(delimiter) + 1 >= least_cells for line in inside)
 
 
 class Header(NamedTuple):

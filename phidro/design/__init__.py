@@ -5,8 +5,7 @@ from phidro.design.estimators.criteria import (
     expected_posterior_variance,
     worst_case_expected_gain,
 )
-from phidro.design.estimators.estimate import Estimate, UnresolvedWarning
-from phidro.design.estimators.replicates import Samples
+from phidro.design.estimators.estimate import Estimate, Samples, UnresolvedWarning
 from phidro.design.model.likelihood import Likelihood, NoGradientError
 from phidro.design.model.prior import Particles
 from phidro.design.optimize import Criterion, OptimalDesign, Search, optimize_design

@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from phidro.design.estimators.criteria import expected_information_gain
-from phidro.design.estimators.estimate import Estimate
-from phidro.design.estimators.replicates import Samples
+from phidro.design.estimators.estimate import Estimate, Samples
 from phidro.design.model.likelihood import DesignModel, Likelihood, NoGradientError
 from phidro.design.model.quasi_random import sobol
 from phidro.seeding import next_seed, seeded

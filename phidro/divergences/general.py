@@ -6,17 +6,19 @@ which is exact across a kink of phi* and wherever q moves faster than float64 ca
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from phidro.divergences.divergence import Divergence
-from phidro.divergences.roots import bracket_root
 from phidro.divergences.rows import EPS, TINY, Solution, on_minimum, rounding_floor
 
 _LOG_SMALLEST_GAP = -69.0  # lam * radius bounds the duality gap, so lam need not go below 1e-30 / radius
 _HUGE_RATIO = 1e200  # stands for q / p outside the domain of phi*
 _GAP_TOLERANCE = 1e-9
+_WIDTH = 2e-14  # relative; wide enough that both ends of a collapsed bracket are distinct floats
+_MAX_STEPS = 200  # bisection alone needs about 55
 
 
 def solve_general(gaps: Tensor, weights: Tensor, divergence: Divergence, radius: float) -> Solution:
@@ -82,3 +84,35 @@ def _mix(low: Tensor, high: Tensor, at_low: Tensor, at_high: Tensor, target: flo
     """Interpolate between two sets of weights to where a quantity, linear between them, equals the target."""
     share = torch.where(at_high > at_low, (target - at_low) / (at_high - at_low), 0.0).clamp(0, 1)
     return torch.lerp(low, high, share[:, None])
+
+
+def bracket_root(residual: Callable[[Tensor], Tensor], lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+    """Shrink brackets around the roots of an increasing, possibly discontinuous function (Chandrupatla, 1997).
+
+    Returns two points per entry: either side of the root, or twice the same one where its residual is exactly 0 or
+    the root lies beyond that end.
+    """
+    at_lower, at_upper = residual(lower), residual(upper)
+    newest, at_newest = torch.where(at_upper <= 0, upper, lower), at_lower
+    opposite, at_opposite = torch.where((at_lower >= 0) & (at_upper > 0), lower, upper), at_upper
+    fraction = torch.full_like(lower, 0.5)
+    for _ in range(_MAX_STEPS):
+        margin = _WIDTH * (1 + newest.abs()) / (opposite - newest).abs()
+        active = margin < 0.5
+        if not active.any():
+            break
+        trial = torch.where(active, newest + fraction.clamp(margin, 1 - margin) * (opposite - newest), newest)
+        at_trial = residual(trial)
+        crossed = active & ((at_trial > 0) != (at_newest > 0))
+        dropped, at_dropped = torch.where(crossed, opposite, newest), torch.where(crossed, at_opposite, at_newest)
+        opposite, at_opposite = torch.where(crossed, newest, opposite), torch.where(crossed, at_newest, at_opposite)
+        newest, at_newest, opposite = trial, at_trial, torch.where(at_trial == 0, trial, opposite)
+
+        # Inverse quadratic interpolation where it is monotone across the bracket, else bisection.
+        position = (newest - opposite) / (dropped - opposite)
+        level = (at_newest - at_opposite) / (at_dropped - at_opposite)
+        monotone = (level.square() < position) & ((1 - level).square() < 1 - position)
+        first = at_newest / (at_opposite - at_newest) * at_dropped / (at_opposite - at_dropped)
+        second = at_newest / (at_dropped - at_newest) * at_opposite / (at_dropped - at_opposite)
+        fraction = torch.where(monotone, first + (dropped - newest) / (opposite - newest) * second, 0.5)
+    return torch.minimum(newest, opposite), torch.maximum(newest, opposite)

@@ -14,8 +14,7 @@ from phidro.ambiguity import AmbiguitySet
 from phidro.divergences import as_numbers
 from phidro.gp import Layout, bind
 from phidro.gp.dispatch import members
-from phidro.models.adversary import Adversary, check_directions
-from phidro.models.posterior import Baseline, RobustPosterior
+from phidro.models.posterior import Adversary, Baseline, RobustPosterior, check_directions
 
 
 class RobustModel(Model):

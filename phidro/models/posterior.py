@@ -1,26 +1,92 @@
 """The posterior of the robust value, in the form that BoTorch's samplers expect."""
 
 from bisect import bisect
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
+from botorch.acquisition.objective import PosteriorTransform, ScalarizedPosteriorTransform
+from botorch.exceptions import UnsupportedError
 from botorch.posteriors import Posterior
 from botorch.sampling import MCSampler
 from botorch.sampling.get_sampler import GetSampler
+from botorch.sampling.normal import NormalMCSampler
+from botorch.utils.sampling import draw_sobol_normal_samples
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.checkpoint import checkpoint
 
-from phidro.gp import JointSampler, Snapshot
+from phidro.ambiguity import AmbiguitySet
+from phidro.gp import JointSampler, Layout, Snapshot
 from phidro.gp.base import Draws, Extend
 from phidro.memory import block_entries, require_memory
-from phidro.models.adversary import Adversary
-from phidro.models.sampler import WideNormalSampler, standard_normals
 
 _MOMENT_SAMPLES = 512
 _SAMPLES_AT_ONCE = 32  # at least, so that a pass over a Cholesky factor serves several
 _GRAPH_KEPT = 2**26  # entries; larger graphs are recomputed block by block in the backward pass
+_SOBOL_WIDTH = 512  # beyond this, drawing Sobol points takes about as long as using them
+
+
+@dataclass(frozen=True)
+class Adversary:
+    """Selects outputs, applies a posterior transform, and then takes the worst case of each result on its own."""
+
+    ball: AmbiguitySet
+    layout: Layout
+    repeats: list[int] | None  # each of the ball's contexts' position among the layout's, if some are the same
+    maximize: tuple[bool, ...]  # for each output of the model
+    outputs: list[int] | None
+    transform: PosteriorTransform | None
+
+    def __call__(self, outcomes: Tensor, x: Tensor) -> Tensor:
+        """``(..., B, E, q, n, m)`` at the points ``(B, q, d_x)`` gives ``(..., B, E, q, m')``."""
+        maximize = self.maximize
+        if self.outputs is not None:
+            outcomes, maximize = outcomes[..., self.outputs], tuple(maximize[output] for output in self.outputs)
+        if self.transform is not None:
+            outcomes = transformed(self.transform, outcomes, self.layout.join(x[:, None]))
+            maximize = (not _is_total_cost(self.transform, maximize),) * outcomes.shape[-1]
+        if self.repeats is not None:
+            outcomes = outcomes[..., self.repeats, :]
+        worst = [
+            self.ball.worst_case(each, flag).value for each, flag in zip(outcomes.unbind(-1), maximize, strict=True)
+        ]
+        return torch.stack(worst, dim=-1)
+
+
+def transformed(transform: PosteriorTransform, outcomes: Tensor, points: Tensor) -> Tensor:
+    """Apply a posterior transform to samples ``(..., q, n, m)`` at the points ``(..., q, n, d)``."""
+    flat, dtype = outcomes.flatten(-3, -2), points.dtype
+    if type(transform) is ScalarizedPosteriorTransform:  # whose weights are often left in float32
+        transform, dtype = ScalarizedPosteriorTransform(transform.weights.to(flat), transform.offset), flat.dtype
+    values = transform.evaluate(Y=flat.to(dtype), X=points.flatten(-3, -2))
+    if values.shape[: flat.ndim - 1] != flat.shape[:-1]:
+        raise UnsupportedError(
+            f"{type(transform).__name__} mixes different points; give a posterior transform whose evaluate() maps "
+            "the outputs at each point on their own."
+        )
+    return values.reshape(*outcomes.shape[:-1], -1)
+
+
+def _is_total_cost(transform: PosteriorTransform, maximize: tuple[bool, ...]) -> bool:
+    """BoTorch maximises what a transform returns. Only a positive sum of minimised outputs is surely minimised."""
+    if not isinstance(transform, ScalarizedPosteriorTransform):
+        return False
+    weights = transform.weights.tolist()
+    return all(weight > 0 and not flag for weight, flag in zip(weights, maximize, strict=True) if weight != 0)
+
+
+def check_directions(maximize: bool | Sequence[bool], n_outputs: int) -> tuple[bool, ...]:
+    """Return one flag per output, or say what is wrong with those given."""
+    flags = np.atleast_1d(maximize.cpu() if isinstance(maximize, Tensor) else maximize)
+    if flags.dtype != bool or flags.shape != (n_outputs,):
+        raise ValueError(
+            f"maximize is {maximize!r}; give one True or False for each of the {n_outputs} outputs: True where large "
+            "values are good, False for a cost or a constraint <= 0."
+        )
+    return tuple(flags.tolist())
 
 
 @dataclass
@@ -197,3 +263,34 @@ def _leaves(tensor: Tensor) -> list[GradientEdge]:
 @GetSampler.register(RobustPosterior)
 def _default_sampler(posterior: RobustPosterior, sample_shape: torch.Size, *, seed: int | None = None) -> MCSampler:
     return WideNormalSampler(sample_shape, seed)
+
+
+def standard_normals(n_samples: int, width: int, seed: int, device: torch.device) -> Tensor:
+    """Return ``(n_samples, width)``: Sobol points if they are narrow, else pairs of random ones with opposite signs.
+
+    They are the same on every device, and in float32, which is several times faster to draw and random enough.
+    """
+    require_memory(n_samples * width, f"A table of {n_samples:,} x {width:,} base samples", device)
+    with torch.device("cpu"):
+        if width <= _SOBOL_WIDTH:
+            return draw_sobol_normal_samples(width, n_samples, dtype=torch.float64, seed=seed).to(device, torch.float32)
+        normals = torch.empty(n_samples, width, dtype=torch.float32)
+        generator = torch.Generator().manual_seed(seed)
+        for block in normals.split(64):  # which stays in the cache
+            block[::2] = torch.randn(block[::2].shape, dtype=torch.float32, generator=generator)
+            torch.neg(block[:-1:2], out=block[1::2])
+    return normals.to(device)
+
+
+class WideNormalSampler(NormalMCSampler):
+    """The default sampler of a ``RobustPosterior``. BoTorch's normal samplers work too."""
+
+    base_samples: Tensor | None
+
+    def _construct_base_samples(self, posterior: Posterior) -> None:
+        shape = self._get_collapsed_shape(posterior)
+        if self.base_samples is None or self.base_samples.shape != shape:
+            n_samples = self.sample_shape.numel()
+            normals = standard_normals(n_samples, shape.numel() // n_samples, self.seed, posterior.device)
+            self.base_samples = normals.view(shape)
+        self.base_samples = self.base_samples.to(posterior.device)

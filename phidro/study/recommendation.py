@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from phidro.ambiguity import PhiBall
-from phidro.models.sampler import standard_normals
+from phidro.models.posterior import standard_normals
 from phidro.space import Row
 from phidro.study.belief import Belief
 

@@ -9,9 +9,9 @@ import pytest
 import scipy.optimize
 import torch
 
-from phidro.bench import Config, data
+from phidro.bench import Config, problems
 from phidro.bench.environment import environment_of
-from phidro.bench.registry import find_problem
+from phidro.bench.runner import find_problem
 from phidro.space import Space
 
 
@@ -71,7 +71,7 @@ def served(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         url = f"http://127.0.0.1:{server.server_port}/table.csv"
-        yield server, data.DataFile(url, hashlib.sha256(b"a\n1\n").hexdigest())
+        yield server, problems.DataFile(url, hashlib.sha256(b"a\n1\n").hexdigest())
         server.shutdown()
 
 

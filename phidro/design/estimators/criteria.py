@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from phidro.design.estimators.estimate import Estimate, estimate
+from phidro.design.estimators.estimate import Bracket, Estimate, Samples, estimate
 from phidro.design.estimators.nested import (
     Trials,
     average_posteriors,
@@ -18,7 +18,6 @@ from phidro.design.estimators.nested import (
     sample_weights,
 )
 from phidro.design.estimators.nuisance import factorize, nuisance_posteriors
-from phidro.design.estimators.replicates import Bracket, Samples
 from phidro.design.estimators.weighing import Posteriors
 from phidro.design.model.likelihood import DesignModel, Likelihood
 from phidro.design.model.quasi_random import sobol

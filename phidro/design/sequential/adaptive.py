@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from phidro.design.estimators.criteria import expected_information_gain
-from phidro.design.estimators.replicates import Samples
+from phidro.design.estimators.estimate import Samples
 from phidro.design.model.likelihood import DesignModel, Likelihood
 from phidro.design.model.prior import Particles
 from phidro.design.optimize import Criterion, DesignSpace, Search, best_design

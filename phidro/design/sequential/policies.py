@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from phidro.design.estimators.estimate import Estimate, combine, warn_if_unresolved
-from phidro.design.estimators.replicates import Bracket
+from phidro.design.estimators.estimate import Bracket, Estimate, combine, warn_if_unresolved
 from phidro.design.model.likelihood import BLOCK, DesignModel, Likelihood
 from phidro.design.model.quasi_random import sobol
 from phidro.design.sequential.smc import History, Observation

@@ -22,8 +22,7 @@ from torch import Tensor
 
 from phidro.ambiguity import PhiBall
 from phidro.gp import Layout, bind
-from phidro.integrations.ax.goals import Goals
-from phidro.integrations.ax.model import GoalModel
+from phidro.integrations.ax.goals import GoalModel, Goals
 
 
 class RobustAcquisition(Acquisition):

@@ -10,10 +10,8 @@ from ax.exceptions.core import DataRequiredError, UnsupportedError
 from botorch.utils.multi_objective.pareto import is_non_dominated
 from torch import Tensor
 
-from phidro.integrations.ax.goals import Goals, check_config
-from phidro.integrations.ax.model import GoalModel
-from phidro.integrations.ax.node import NODE_NAME, RobustNode
-from phidro.integrations.ax.reference import encode
+from phidro.integrations.ax.goals import GoalModel, Goals, check_config
+from phidro.integrations.ax.strategy import NODE_NAME, RobustNode, encode
 
 
 @dataclass(frozen=True)

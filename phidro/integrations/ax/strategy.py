@@ -1,25 +1,128 @@
-"""Setting up a client."""
+"""The robust generation strategy: its ball in the user's terms, its node, and setting up a client with it."""
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from ax.adapter.registry import Generators
+import torch
+from ax.adapter.registry import Generators, MBM_X_trans
+from ax.adapter.torch import TorchAdapter
+from ax.adapter.transforms.derelativize import Derelativize
+from ax.adapter.transforms.one_hot import OH_PARAM_INFIX
+from ax.adapter.transforms.standardize_y import StandardizeY
 from ax.api.client import Client
+from ax.core.data import Data
+from ax.core.experiment import Experiment
 from ax.core.experiment_status import ExperimentStatus
+from ax.core.observation import ObservationFeatures
 from ax.core.parameter import ChoiceParameter, Parameter
+from ax.core.search_space import SearchSpace
 from ax.core.trial_status import TrialStatus
-from ax.core.types import TParamValue
+from ax.core.types import TParameterization, TParamValue
 from ax.generation_strategy.generation_node import GenerationNode
 from ax.generation_strategy.generation_strategy import GenerationStrategy
 from ax.generation_strategy.generator_spec import GeneratorSpec
 from ax.generation_strategy.transition_criterion import MinTrials
+from ax.storage.json_store.registry import CORE_DECODER_REGISTRY, CORE_ENCODER_REGISTRY
+from torch import Tensor
 
+from phidro.ambiguity import PhiBall
 from phidro.divergences import check_radius
-from phidro.integrations.ax.goals import check_config
-from phidro.integrations.ax.node import NODE_NAME, RobustNode
-from phidro.integrations.ax.reference import NamedBall
+from phidro.integrations.ax.acquisition import RobustAcquisition
+from phidro.integrations.ax.goals import Goals, check_config
+
+NODE_NAME = "Robust"
+_SAVED_TYPE = "phidro.RobustNode"
+
+
+@dataclass(frozen=True)
+class NamedBall:
+    """A ``PhiBall`` as plain data. A saved client holds exactly these fields, so they must keep their meaning."""
+
+    contexts: dict[str, list[TParamValue]]  # a column of values for each context parameter
+    divergence: str
+    radius: float
+    weights: list[float] | None
+
+    @property
+    def rows(self) -> list[TParameterization]:
+        return [dict(zip(self.contexts, row, strict=True)) for row in zip(*self.contexts.values(), strict=True)]
+
+    def check(self, space: SearchSpace) -> None:
+        """Refuse settings that make no ball, and contexts that the search space does not allow."""
+        self._ball(torch.zeros(len(self.rows), 1))
+        for name, values in self.contexts.items():
+            if name not in space.tunable_parameters:
+                raise ValueError(
+                    f"The context {name!r} is not a range or choice parameter of the experiment, which has "
+                    f"{list(space.tunable_parameters)}."
+                )
+            if outside := [value for value in values if not space[name].validate(value)]:
+                raise ValueError(f"The context value {outside[0]!r} is outside {space[name]}.")
+        if set(space.tunable_parameters) == set(self.contexts):
+            raise ValueError("Every parameter is a context; leave at least one to decide.")
+        for constraint in space.parameter_constraints:
+            if bound := sorted(constraint.constraint_dict.keys() & self.contexts.keys()):
+                raise ValueError(f"{constraint} involves the context {bound[0]!r}, which is the adversary's to choose.")
+
+    def encode(self, adapter: TorchAdapter) -> tuple[PhiBall, list[int]]:
+        """Return the ball in the units of the adapter's model, and the columns of its contexts there."""
+        self.check(adapter._search_space)
+        example = adapter.get_training_data(filter_in_design=True).convert_to_list_of_observations()[0].features
+        points = encode(adapter, [{**example.parameters, **row} for row in self.rows])
+        dims = [dim for dim, name in enumerate(adapter.parameters) if name.split(OH_PARAM_INFIX)[0] in self.contexts]
+        return self._ball(points[:, dims]), dims
+
+    def _ball(self, contexts: Tensor) -> PhiBall:
+        return PhiBall(contexts, self.divergence, self.radius, self.weights)
+
+
+def encode(adapter: TorchAdapter, points: list[TParameterization]) -> Tensor:
+    """Return whole parameterizations as the model's inputs: logarithms taken and categories spread over columns."""
+    return adapter.transform_observation_features([ObservationFeatures(dict(point)) for point in points])
+
+
+class RobustNode(GenerationNode):
+    """Ax's default model and acquisition function, on the robust values of the decisions."""
+
+    def __init__(self, ball: NamedBall, torch_device: str | None) -> None:
+        self.ball, self.torch_device = ball, torch_device
+        options = {
+            # Affine in the outcomes only: Ax's Winsorize and BilogY would erase the very losses that are feared.
+            "transforms": [*MBM_X_trans, Derelativize, StandardizeY],
+            "transform_configs": {"Derelativize": {"use_raw_status_quo": True}},
+            "use_p_feasible": False,  # Ax would judge feasibility by single observations
+            "torch_device": None if torch_device is None else torch.device(torch_device),
+        }
+        spec = GeneratorSpec(Generators.BOTORCH_MODULAR, generator_kwargs=options)
+        super().__init__(NODE_NAME, [spec], suggested_experiment_status=ExperimentStatus.OPTIMIZATION)
+
+    def _fit(self, experiment: Experiment, data: Data | None = None, **kwargs: Any) -> None:
+        """Only a fitted adapter knows the units of its metrics and contexts."""
+        spec = self.generator_spec
+        if spec._fitted_adapter and spec._fitted_adapter._optimization_config != experiment.optimization_config:
+            spec._fitted_adapter = None  # Ax would refit it, but keep the objective that it was made with
+        super()._fit(experiment, data, **kwargs)
+        adapter = spec.fitted_adapter
+        adapter.generator.acquisition_class = partial(
+            RobustAcquisition, Goals.read(adapter), *self.ball.encode(adapter)
+        )
+
+
+def _save(node: RobustNode) -> dict[str, Any]:
+    return {"__type": _SAVED_TYPE, "ball": asdict(node.ball), "torch_device": node.torch_device}
+
+
+def _load(ball: dict[str, Any], torch_device: str | None) -> RobustNode:
+    return RobustNode(NamedBall(**ball), torch_device)
+
+
+CORE_ENCODER_REGISTRY[RobustNode] = _save
+CORE_DECODER_REGISTRY[_SAVED_TYPE] = _load
 
 
 def configure_robust_strategy(

@@ -1,7 +1,7 @@
-"""The φ-divergence ball, and the checks of contexts and values that every ball makes."""
+"""The interface of an ambiguity set, and the φ-divergence ball."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Protocol, Self
 
 import torch
 from torch import Tensor
@@ -15,6 +15,41 @@ from phidro.divergences import (
     normalize_weights,
     solve_worst_case,
 )
+
+
+class Response(Protocol):
+    """An adversary's answer: the worst expectation, ``(...)``, and the distribution that attains it."""
+
+    @property
+    def value(self) -> Tensor: ...
+
+    @property
+    def weights(self) -> Tensor: ...
+
+
+class AmbiguitySet(Protocol):
+    """An immutable set of distributions over finitely many contexts."""
+
+    @property
+    def contexts(self) -> Tensor:
+        """``(n_contexts, d_c)``."""
+
+    @property
+    def weights(self) -> Tensor:
+        """``(n_contexts,)``, the reference distribution."""
+
+    @property
+    def reachable(self) -> Tensor:
+        """``(n_contexts,)``: whether each context can have weight in the set."""
+
+    def worst_case(self, values: Tensor, maximize: bool = True) -> Response:
+        """Return the worst expectation of ``values``, ``(..., n_contexts)``, differentiable in them."""
+
+    def with_radius(self, radius: float) -> Self:
+        """Return the set of another size."""
+
+    def to(self, device: torch.device | str) -> Self:
+        """Return the same set on another device."""
 
 
 class PhiBall:
