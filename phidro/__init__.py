@@ -1,6 +1,6 @@
 """Distributionally robust Bayesian optimization with φ-divergences, and Bayesian experimental design."""
 
-from importlib import import_module
+from importlib import import_module, util
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -15,46 +15,20 @@ if TYPE_CHECKING:
     from phidro.space import *  # noqa: F403
     from phidro.study import *  # noqa: F403
 
-# Names are imported on first use, so that the command line does not wait for torch.
-_EXPORTS = {
-    "divergences": ["ConvergenceError", "CressieRead", "Divergence", "WorstCase", "worst_case"],
-    "ambiguity": [
-        "AmbiguitySet",
-        "CoverDistribution",
-        "CoverValue",
-        "DecayingRadius",
-        "MMDBall",
-        "PaperSchedule",
-        "PhiBall",
-    ],
-    "models": ["RobustModel"],
-    "acquisition": [
-        "DualUpperConfidenceBound",
-        "MultiOutputPhiRiskMeasure",
-        "PhiRiskMeasure",
-        "RobustAverageConfidenceBound",
-        "RobustPosteriorMean",
-        "RobustThompsonSampling",
-        "RobustUpperConfidenceBound",
-        "optimize_dual_acqf",
-    ],
-    "space": ["Categorical", "Integer", "LinearConstraint", "Real"],
-    "study": ["KernelDensity", "Method", "Optimizer", "Recommendation", "SlidingWindow", "Sweep"],
-    "campaign": ["Study"],
-}
-_SUBMODULES = ["design", "plots", "theory"]
-_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
-
-__all__ = [*_HOMES, *_SUBMODULES]
+# The public names are those in each part's __all__. They load on first use, so the command need not wait for torch.
+_PARTS = ["divergences", "ambiguity", "space", "models", "acquisition", "study", "campaign"]
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
+    parts = (import_module(f"phidro.{part}") for part in _PARTS)
+    if name == "__all__":
+        return [*(public for part in parts for public in part.__all__), "design", "plots", "theory"]
+    if name.isidentifier() and util.find_spec(f"phidro.{name}"):
         return import_module(f"phidro.{name}")
-    if name in _HOMES:
-        return getattr(import_module(f"phidro.{_HOMES[name]}"), name)
+    if not name.startswith("_") and (home := next((part for part in parts if name in part.__all__), None)):
+        return getattr(home, name)
     raise AttributeError(f"module 'phidro' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return sorted(__all__)
+    return sorted(__getattr__("__all__"))

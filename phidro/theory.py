@@ -12,7 +12,7 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from phidro.ambiguity.l1_bounds import l1_bound, radius_within_l1
+from phidro.ambiguity.radius import l1_bound, radius_within_l1
 from phidro.divergences import Divergence
 
 __all__ = ["confidence_beta", "information_gain_bound", "l1_bound", "radius_within_l1", "regret_bound"]
@@ -77,9 +77,7 @@ def information_gain_bound(covariance: Tensor, steps: int, noise_variance: float
         raise ValueError(f"steps must be a whole number >= 1, got {steps!r}.")
     covariance = torch.as_tensor(covariance, dtype=torch.float64, device="cpu").detach()
     if covariance.ndim != 2 or not 0 < len(covariance) == covariance.shape[1]:
-        raise ValueError(
-            f"covariance has shape {tuple(covariance.shape)}; give the square kernel matrix of the domain."
-        )
+        raise ValueError(f"covariance has shape {tuple(covariance.shape)}; give the domain's square kernel matrix.")
     variances = _non_negative("The diagonal of covariance", covariance.diagonal()).clone()
     explained, gains = covariance.new_zeros(steps, len(covariance)), covariance.new_empty(steps)
     for step in range(steps):

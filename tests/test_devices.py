@@ -31,9 +31,9 @@ class HostReads(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def dual_of(route, name="kl", device="cpu"):
+def dual_of(kernel, name="kl", device="cpu"):
     ball = phidro.PhiBall(rand(100, 1).to(device), divergence_named(name), 0.3)
-    return phidro.DualUpperConfidenceBound(make_gp(**KERNELS[route]()).to(device), ball)
+    return phidro.DualUpperConfidenceBound(make_gp(**KERNELS[kernel]()).to(device), ball)
 
 
 def joint_at(dual, x):
@@ -60,8 +60,8 @@ def test_the_solver_creates_no_tensor_on_the_default_device(name, radius):
     torch.testing.assert_close(actual, value_and_gradient(solve, values))
 
 
-@pytest.mark.parametrize("route", KERNELS)
-def test_the_posterior_and_the_ascent_create_no_tensor_on_the_default_device(route):
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_the_posterior_and_the_ascent_create_no_tensor_on_the_default_device(kernel):
     x = rand(4, 2, seed=1)
 
     def work(dual):
@@ -69,10 +69,10 @@ def test_the_posterior_and_the_ascent_create_no_tensor_on_the_default_device(rou
         z = adam_round(joint, joint.lift(x), 0.05, 0.01, steps=3)
         return z, value_and_gradient(dual.exact, x[:, None, :]), dual(torch.cat([x, x], -1)[:, None, :])
 
-    dual = dual_of(route)
+    dual = dual_of(kernel)
     with torch.device("meta"):
         actual = work(dual)
-    torch.testing.assert_close(actual, work(dual_of(route)))
+    torch.testing.assert_close(actual, work(dual_of(kernel)))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -85,10 +85,10 @@ def test_a_solve_reads_from_the_device_a_few_times_however_many_rows(name, rows)
 
 
 @pytest.mark.parametrize("name", ALL)
-@pytest.mark.parametrize("route", KERNELS)
-def test_an_ascent_step_never_reads_from_the_device(route, name):
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_an_ascent_step_never_reads_from_the_device(kernel, name):
     x = rand(4, 2, seed=1)
-    joint = joint_at(dual_of(route, name), x)
+    joint = joint_at(dual_of(kernel, name), x)
     z = joint.lift(x)
     with HostReads() as reads:
         moved = adam_round(joint, z, 0.05, 0.01, steps=3)
@@ -110,11 +110,11 @@ def test_the_solver_on_cuda_matches_the_cpu(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("route", KERNELS)
-def test_the_bound_on_cuda_matches_the_cpu(route):
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_the_bound_on_cuda_matches_the_cpu(kernel):
     X = rand(9, 1, 2, seed=1)
-    on_cuda = value_and_gradient(dual_of(route, device="cuda").exact, X.cuda())
-    torch.testing.assert_close(on_cuda, value_and_gradient(dual_of(route).exact, X))
+    on_cuda = value_and_gradient(dual_of(kernel, device="cuda").exact, X.cuda())
+    torch.testing.assert_close(on_cuda, value_and_gradient(dual_of(kernel).exact, X))
 
 
 @pytest.mark.gpu

@@ -2,6 +2,7 @@ import ast
 import inspect
 import subprocess
 import sys
+from collections import Counter
 from itertools import pairwise
 from operator import attrgetter
 from pathlib import Path
@@ -35,6 +36,13 @@ def test_imports_point_up_the_layout_only():
         imported = set(parts_imported_by(path))
         assert all(RANK[other] <= RANK[part] for other in imported), path
         assert part != "design" or imported <= {"design", "divergences", "memory", "seeding"}, path
+
+
+def test_no_class_or_module_name_means_two_things():
+    paths = [path for path in PACKAGE.rglob("*.py") if path.name != "__init__.py"]
+    nodes = [node for path in paths for node in ast.parse(path.read_text("utf-8")).body]
+    for names in ([node.name for node in nodes if isinstance(node, ast.ClassDef)], [path.name for path in paths]):
+        assert [name for name, count in Counter(names).items() if count > 1] == []
 
 
 def test_help_does_not_wait_for_heavy_libraries():

@@ -10,7 +10,6 @@ from phidro.acquisition.dual import DualUpperConfidenceBound, optimize_dual_acqf
 from phidro.acquisition.sampled import MultiOutputPhiRiskMeasure, PhiRiskMeasure, RobustThompsonSampling
 
 __all__ = [
-    "ContextAcquisition",
     "DualUpperConfidenceBound",
     "MultiOutputPhiRiskMeasure",
     "PhiRiskMeasure",

@@ -161,9 +161,8 @@ class _WorstWeights(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         values, weights = ctx.saved_tensors
         if type(ball := ctx.ball) is PhiBall:
-            derivative = weights_derivative(
-                ball.divergence, ball.weights.to(values), values, weights, ctx.lam, upstream
-            )
+            reference = ball.weights.to(values)
+            derivative = weights_derivative(ball.divergence, reference, values, weights, ctx.lam, upstream)
             if derivative is not None:
                 return derivative, None
         centred, direction = (each.double() - each.double().mean(-1, keepdim=True) for each in (values, upstream))

@@ -20,14 +20,12 @@ from phidro.memory import map_blocks, value_and_gradient
 from phidro.space import ConstrainedDomain, Domain, LinearConstraint, Real, Region, Score, Space
 
 Mode = Literal["scipy", "adam"]
+IndexedConstraint = tuple[Tensor, Tensor, float]
 
 _RADII = 1e-12, 1e30  # 0 and infinity have no finite duals; 1e-12 moves a value by a millionth of its spread
 _SCIPY_ROUNDS = 6
 _SETTLED = 1e-5  # a round that gains less, in standard deviations of the values, is the last
 _ADAM_ROUNDS = [(0.05, 0.01), (0.02, 1e-3), (3e-3, 2e-5)]  # first and last step size
-_ADAM_STEPS = 100
-IndexedConstraint = tuple[Tensor, Tensor, float]
-
 _SLACK = 1e-6  # BoTorch's own tolerance for a constraint
 
 
@@ -72,7 +70,7 @@ class DualUpperConfidenceBound(AcquisitionFunction):
 
     def pinned(self, like: Tensor) -> Score:
         """Return the objective as a function of x alone, at its best duals. Its ascent is joint in all three."""
-        return DualScore(self, like, "scipy" if like.is_cpu else "adam")
+        return DualScore(self, like, "scipy" if like.is_cpu else "adam", decisions=torch.clone)
 
     def _score(self, exact: RobustUpperConfidenceBound, gp: ContextGP, points: Tensor) -> Tensor:
         values = exact.optimistic_values(gp, points[:, :-2], self.beta)
@@ -94,13 +92,7 @@ class DualUpperConfidenceBound(AcquisitionFunction):
 class DualScore(Score):
     """The dual objective at the exact duals of each x. ``decisions`` turns the points of the search into x."""
 
-    def __init__(
-        self,
-        dual: DualUpperConfidenceBound,
-        like: Tensor,
-        method: Mode,
-        decisions: Callable[[Tensor], Tensor] = lambda points: points,
-    ) -> None:
+    def __init__(self, dual: DualUpperConfidenceBound, like: Tensor, method: Mode, decisions: Callable) -> None:
         self.dual, self.method, self.decisions = dual, method, decisions
         self.exact, self.gp = dual.exact, dual.exact.route(like)
         self.ball = dual.ball.to(like.device).with_radius(float(np.clip(dual.ball.radius, *_RADII)))
@@ -194,7 +186,7 @@ class JointCoordinates:
         return values.where(self.score.ball.reachable, math.inf).amin(-1)
 
 
-def adam_round(joint: JointCoordinates, z: Tensor, first: float, last: float, steps: int = _ADAM_STEPS) -> Tensor:
+def adam_round(joint: JointCoordinates, z: Tensor, first: float, last: float, steps: int = 100) -> Tensor:
     """Take projected Adam steps of shrinking size, with no read from the device, and return the last points."""
     momentum, power = torch.zeros_like(z), torch.zeros_like(z)
     for step in range(1, steps + 1):
@@ -261,10 +253,6 @@ def optimize_dual_acqf(
             elif (abs(rest) if relation == "equals" else rest) > _SLACK:
                 raise ValueError(f"The fixed features break the constraint on the columns {indices.tolist()}.")
     domain = ConstrainedDomain(space, constraints) if constraints else Domain(space)
-
-    def decisions(points: Tensor) -> Tensor:
-        return low + width * points
-
-    score = DualScore(acq_function, bounds, method, decisions)
-    x = decisions(domain.rank(score, limits[:0], raw_samples, num_restarts)[:1]).clamp(*limits).to(bounds)
+    score = DualScore(acq_function, bounds, method, decisions=lambda points: low + width * points)
+    x = score.decisions(domain.rank(score, limits[:0], raw_samples, num_restarts)[:1]).clamp(*limits).to(bounds)
     return x, acq_function.pinned(x).at(x)[0]

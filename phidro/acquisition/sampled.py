@@ -70,10 +70,8 @@ class RobustThompsonSampling(AcquisitionFunction):
                 f"X has q = {X.shape[-2]}, but each Thompson sample is maximised on its own; pass sequential=True."
             )
         x, n_pending = as_numbers(X).flatten(0, -2), 0 if self.X_pending is None else self.X_pending.shape[-2]
-        gp, seed = (
-            bind(self.model, Layout.of(x, self.ball.contexts, self.context_dims)),
-            derive_seed(self.seed, n_pending),
-        )
+        gp = bind(self.model, Layout.of(x, self.ball.contexts, self.context_dims))
+        seed = derive_seed(self.seed, n_pending)
         if self._drawn is None or self._drawn[0] != (gp, seed):
             # Tensors made in inference mode could not take part in a later gradient.
             with torch.inference_mode(False), torch.no_grad(), seeded(seed, x.device):

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
-from phidro.ambiguity.ball import PhiBall, as_contexts, check_values
-from phidro.divergences import ConvergenceError, check_radius, normalize_weights
+from phidro.ambiguity.ball import Ball, Matrix, PhiBall
+from phidro.divergences.solve import ConvergenceError, normalize_weights
 from phidro.kernels import RBF, Factor
 
 Lengthscale = float | Sequence[float] | Tensor
-Matrix = Tensor | Sequence[Sequence[float]]
 
 _NEGLIGIBLE = 1e-8  # eigenvalues below this share of radius² move an MMD by less than the solver's own tolerance
 _GAP_TOLERANCE = 1e-6  # of a row's range; the duality gap decides whether a solve counts, not the solver's status
@@ -38,7 +37,7 @@ class MMDWorstCase:
     weights: Tensor
 
 
-class MMDBall:
+class MMDBall(Ball):
     """All distributions q over the contexts with sqrt((q - weights)' K (q - weights)) <= radius. Immutable.
 
     Each row of values costs one cone program on the CPU, certified to 1e-6 of the row's range. Needs ``phidro[mmd]``.
@@ -61,11 +60,9 @@ class MMDBall:
         lengthscale: Lengthscale | None = None,
         kernel: Matrix | None = None,
     ) -> None:
-        self._contexts = as_contexts(contexts)
-        self._radius = check_radius(radius)
-        self._weights = normalize_weights(weights, len(self._contexts), torch.device("cpu"))
+        super().__init__(contexts, radius, weights)
         self._kernel = _kernel_matrix(self._contexts.cpu().double(), lengthscale, kernel)
-        self._program = _Program(self._kernel.numpy(), self._weights.numpy(), self._radius)
+        self._program = _Program(self._kernel.numpy(), self._weights.cpu().numpy(), self._radius)
 
     @classmethod
     def matching(cls, ball: PhiBall, *, lengthscale: Lengthscale | None = None, kernel: Matrix | None = None) -> Self:
@@ -81,28 +78,13 @@ class MMDBall:
         return cls(ball.contexts, radius, weights, kernel=matrix)
 
     @property
-    def contexts(self) -> Tensor:
-        """``(n_contexts, d_c)``."""
-        return self._contexts
-
-    @property
-    def weights(self) -> Tensor:
-        """``(n_contexts,)``, the reference distribution, with the dtype and device of the contexts."""
-        return self._weights.to(self._contexts)
-
-    @property
     def kernel(self) -> Tensor:
         """``(n_contexts, n_contexts)``, the matrix K."""
         return self._kernel.to(self._contexts, copy=True)
 
-    @property
-    def radius(self) -> float:
-        """The size of the ball."""
-        return self._radius
-
     def worst_case(self, values: Tensor, maximize: bool = True) -> MMDWorstCase:
         """Return the worst expectation of ``values``, ``(..., n_contexts)``. A row that is not finite gives NaN."""
-        values = check_values(values, len(self._weights))
+        values = self._checked(values)
         rows = values.detach().reshape(-1, len(self._weights)).cpu().double().numpy()
         adversary = torch.from_numpy(self._program.minimize(rows if maximize else -rows)).to(values).view(values.shape)
         return MMDWorstCase((adversary * values).sum(-1), adversary)
@@ -110,7 +92,7 @@ class MMDBall:
     @property
     def reachable(self) -> Tensor:
         """``(n_contexts,)``: whether each context can have weight in the ball."""
-        return (self.weights > 0) | (self._radius > 0)
+        return (self._weights > 0) | (self._radius > 0)
 
     def with_radius(self, radius: float) -> Self:
         """Return the ball of another size."""
@@ -203,9 +185,7 @@ def _kernel_matrix(contexts: Tensor, lengthscale: Lengthscale | None, kernel: Ma
         raise ValueError("Give a lengthscale or a kernel matrix, not both.")
     n, matrix = len(contexts), torch.as_tensor(kernel, dtype=torch.float64, device="cpu").detach()
     if matrix.shape != (n, n):
-        raise ValueError(
-            f"kernel has shape {tuple(matrix.shape)} but there are {n} contexts; give an {n} x {n} matrix."
-        )
+        raise ValueError(f"kernel has shape {tuple(matrix.shape)} but there are {n} contexts; make it {n} x {n}.")
     slack = 1e-6 * matrix.abs().max()  # admits a matrix computed in float32
     symmetric = slack.isfinite() and (matrix - matrix.T).abs().max() <= slack
     if not (symmetric and torch.linalg.eigvalsh(matrix)[0] >= -n * slack):

@@ -1,4 +1,13 @@
-"""Rules that set the radius of a φ-ball as data arrive."""
+"""Rules that set the radius of a φ-ball as data arrive.
+
+The paper's schedule uses Gamma, which bounds the L1 distance by a divergence: ||q - p||_1 <= Gamma(D(q || p)).
+
+tv                  b
+chi2, neyman_chi2   sqrt(b)
+kl, reverse_kl      min(sqrt(2 b), 2 sqrt(1 - exp(-b)))        (Pinsker; Bretagnolle and Huber)
+hellinger           2 sqrt(b)
+CressieRead(k)      sqrt(max(k, 2) b)
+"""
 
 import inspect
 import math
@@ -8,9 +17,10 @@ from numbers import Integral, Real
 from typing import Protocol
 
 from phidro.ambiguity import coverage
-from phidro.ambiguity.l1_bounds import radius_within_l1
-from phidro.divergences import Divergence, check_radius
-from phidro.divergences.divergence import TotalVariation
+from phidro.divergences import CressieRead, Divergence, as_divergence, check_radius
+from phidro.divergences.divergence import PowerDivergence, TotalVariation
+
+_ALWAYS_VALID = "On finitely many contexts, any sample suits divergence='tv' with radius='distribution:{}'."
 
 
 class RadiusRule(Protocol):
@@ -64,7 +74,19 @@ class DecayingRadius:
 
 
 @dataclass(frozen=True)
-class CoverValue:
+class _Covering:
+    level: float = 0.95
+    samples: int | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.level, Real) and 0.5 < self.level < 1):
+            raise ValueError(f"level must lie between 0.5 and 1, such as 0.95; got {self.level!r}.")
+        if self.samples is not None:
+            _check_count("samples", self.samples)
+
+
+@dataclass(frozen=True)
+class CoverValue(_Covering):
     """phi''(1) χ²(1, 2 level - 1) / 2n: one decision's worst case is below its true mean with probability ``level``.
 
     The formula is asymptotic, so the rule refuses a sample at which it falls short in simulation. It is not for tv.
@@ -74,12 +96,6 @@ class CoverValue:
         samples: n, the size of the sample behind the reference. By default the one that the caller passes.
     """
 
-    level: float = 0.95
-    samples: int | None = None
-
-    def __post_init__(self) -> None:
-        _check_settings(self.level, self.samples)
-
     def __call__(self, divergence: Divergence, *, step: int, samples: int | None, contexts: int) -> float:
         n = _sample_size(self, samples)
         _check_simulable(self, divergence)
@@ -88,7 +104,7 @@ class CoverValue:
 
 
 @dataclass(frozen=True)
-class CoverDistribution:
+class CoverDistribution(_Covering):
     """A ball that holds the true distribution on the m contexts with probability ``level``.
 
     For tv the radius is sqrt(2 / n ln((2^m - 2) / (1 - level))), which holds for any n. For the others it is
@@ -96,31 +112,20 @@ class CoverDistribution:
     simulation. The m contexts must be all that can occur. Attributes are those of ``CoverValue``.
     """
 
-    level: float = 0.95
-    samples: int | None = None
-
-    def __post_init__(self) -> None:
-        _check_settings(self.level, self.samples)
-
     def __call__(self, divergence: Divergence, *, step: int, samples: int | None, contexts: int) -> float:
         n, m = _sample_size(self, samples), _check_count("contexts", contexts)
         if m == 1:
             return 0.0
         if type(divergence) is TotalVariation:
-            return min(
-                math.sqrt(2 / n * (m * math.log(2) + math.log1p(-(2.0 ** (1 - m))) - math.log(1 - self.level))), 2.0
-            )
+            log_subsets = m * math.log(2) + math.log1p(-(2.0 ** (1 - m)))
+            return min(math.sqrt(2 / n * (log_subsets - math.log(1 - self.level))), 2.0)
         _check_simulable(self, divergence)
         needed = _remembered(coverage.samples_to_cover_distribution, divergence)(divergence, m, self.level)
         radius = coverage.distribution_radius(divergence, n, m, self.level)
         return _if_enough(self, radius, n, needed, f" on {m} contexts")
 
 
-_NAMED: dict[str, Callable[[float], RadiusRule]] = {
-    "value": CoverValue,
-    "distribution": CoverDistribution,
-    "decay": DecayingRadius,
-}
+_NAMED: dict[str, Callable] = {"value": CoverValue, "distribution": CoverDistribution, "decay": DecayingRadius}
 
 
 def as_radius_rule(spec: float | str | RadiusRule) -> RadiusRule:
@@ -155,14 +160,7 @@ def _check_count(name: str, count: int) -> int:
     return int(count)
 
 
-def _check_settings(level: float, samples: int | None) -> None:
-    if not (isinstance(level, Real) and 0.5 < level < 1):
-        raise ValueError(f"level must lie between 0.5 and 1, such as 0.95; got {level!r}.")
-    if samples is not None:
-        _check_count("samples", samples)
-
-
-def _sample_size(rule: CoverValue | CoverDistribution, samples: int | None) -> int:
+def _sample_size(rule: _Covering, samples: int | None) -> int:
     if (n := rule.samples or samples) is None:
         name = type(rule).__name__
         raise ValueError(
@@ -172,14 +170,14 @@ def _sample_size(rule: CoverValue | CoverDistribution, samples: int | None) -> i
     return _check_count("samples", n)
 
 
-def _check_simulable(rule: CoverValue | CoverDistribution, divergence: Divergence) -> None:
+def _check_simulable(rule: _Covering, divergence: Divergence) -> None:
     if coverage.curvature(divergence) is None:
         reason = f"needs phi''(1) > 0, which {type(divergence).__name__} does not have"
     elif rule.level > coverage.HIGHEST_LEVEL:
         reason = f"is asymptotic, and simulation cannot check a level above {coverage.HIGHEST_LEVEL}"
     else:
         return
-    raise ValueError(f"{type(rule).__name__}({rule.level}) {reason}. {_always_valid(rule.level)}")
+    raise ValueError(f"{type(rule).__name__}({rule.level}) {reason}. {_ALWAYS_VALID.format(rule.level)}")
 
 
 def _remembered(search: Callable[..., int | None], divergence: Divergence) -> Callable[..., int | None]:
@@ -187,7 +185,7 @@ def _remembered(search: Callable[..., int | None], divergence: Divergence) -> Ca
     return search if isinstance(divergence, Hashable) else inspect.unwrap(search)
 
 
-def _if_enough(rule: CoverValue | CoverDistribution, radius: float, n: int, needed: int | None, where: str) -> float:
+def _if_enough(rule: _Covering, radius: float, n: int, needed: int | None, where: str) -> float:
     """Return the radius, or refuse and say what to use instead."""
     if needed is not None and n >= needed:
         return radius
@@ -196,12 +194,37 @@ def _if_enough(rule: CoverValue | CoverDistribution, radius: float, n: int, need
         f"{type(rule).__name__}({rule.level}) cannot deliver its level from {n} samples{where}: with this divergence "
         f"it {need}; of the named ones, 'neyman_chi2' needs the fewest. To start from few observations use "
         f"radius='decay:{radius * n:.3g}', the same radius with no claim of coverage, or a constant. "
-        f"{_always_valid(rule.level)}"
+        f"{_ALWAYS_VALID.format(rule.level)}"
     )
 
 
-def _always_valid(level: float) -> str:
-    return (
-        f"For a guarantee at any sample size, on a finite list of contexts, use divergence='tv' with "
-        f"radius='distribution:{level}'."
+def l1_bound(divergence: str | Divergence, radius: float) -> float:
+    """Return Gamma(radius): no distribution in the ball is further than this from the reference, in L1. At most 2."""
+    divergence, radius = as_divergence(divergence), check_radius(radius)
+    if type(divergence) is TotalVariation:
+        return min(radius, 2.0)
+    k, scale = _power(divergence)
+    ceiling = 2 * math.sqrt(-math.expm1(-radius / scale)) if k in (0, 1) else 2.0
+    return min(math.sqrt(max(2, k, 1 - k) * radius / scale), ceiling)
+
+
+def radius_within_l1(divergence: str | Divergence, distance: float) -> float:
+    """Return the inverse of Gamma: the radius whose ``l1_bound`` is the given distance, from 0 to below 2."""
+    divergence = as_divergence(divergence)
+    if not 0 <= distance < 2:
+        raise ValueError(f"distance must be at least 0 and below 2, the largest L1 distance; got {distance}.")
+    if type(divergence) is TotalVariation:
+        return float(distance)
+    k, scale = _power(divergence)
+    floor = -math.log1p(-(distance**2) / 4) if k in (0, 1) else 0.0
+    return scale * max(distance**2 / max(2, k, 1 - k), floor)
+
+
+def _power(divergence: Divergence) -> tuple[float, float]:
+    """Return k and the scale. The type must be exact, since a subclass may have changed phi."""
+    if type(divergence) is PowerDivergence or type(divergence) is CressieRead:
+        return divergence.k, divergence.scale
+    raise ValueError(
+        f"No bound on the L1 distance is known for {type(divergence).__name__}, and the paper's schedule and regret "
+        "bound need one. Use a built-in divergence, or a constant or decaying radius."
     )

@@ -4,15 +4,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
 from phidro.ambiguity import CoverDistribution, CoverValue, as_radius_rule
 from phidro.divergences import as_divergence
@@ -79,7 +71,7 @@ class Config(Document):
     format: Literal["1"] = "1"
     problems: list[Entry] = Field(min_length=1)
     methods: list[MethodEntry] = Field(min_length=1)
-    seeds: list[NonNegativeInt] = Field(min_length=1, max_length=_MAX_SEEDS)
+    seeds: list[Annotated[int, Field(ge=0)]] = Field(min_length=1, max_length=_MAX_SEEDS)
     initial: PositiveInt = Field(le=2500)
     steps: PositiveInt = Field(le=2500)
     divergence: DivergenceName = "chi2"

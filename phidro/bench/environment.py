@@ -79,11 +79,9 @@ class Environment:
 
     def __init__(self, problem: Problem, config: Config) -> None:
         assert problem.reference is not None
-        self.problem = problem
-        space = Space(problem.contexts)
-        reference, _ = given_contexts(problem.reference, space, config.evaluation.contexts, 0).with_missing_levels(
-            space
-        )
+        self.problem, space = problem, Space(problem.contexts)
+        given = given_contexts(problem.reference, space, config.evaluation.contexts, 0)
+        reference, _ = given.with_missing_levels(space)
         self._rows = reference.rows
         ball = PhiBall(as_columns(problem.contexts, self._rows), *config.evaluation_ball, reference.weights)
         self._truth = Truth(problem, ball)

@@ -12,7 +12,7 @@ from phidro.bench.config import Config
 
 FORMAT = 1
 _OURS = ["runs", "failures", "results.csv", "regret.p[dn][fg]", "summary.md", "summary.tex"]
-_MEASURES = ["step", "regret", "cumulative_regret", "simple_regret", "seconds", "outcome"]
+MEASURES = ["step", "regret", "cumulative_regret", "simple_regret", "seconds", "outcome"]
 
 
 class RunId(NamedTuple):
@@ -77,12 +77,12 @@ class ResultFolder:
         """Return a finished run. Its names come from ``run``, so that one such as NA or 007 stays text."""
         path = self.path / "runs" / f"{_stem(run)}.csv"
         try:
-            results = pd.read_csv(path, usecols=_MEASURES, dtype=float)
+            results = pd.read_csv(path, usecols=MEASURES, dtype=float)
             if results["step"].to_list() != list(range(1, steps + 1)) or results.iloc[-1].isna().any():
                 raise ValueError(f"it does not have steps 1 to {steps}")
         except ValueError as error:
             raise ValueError(f"{path} is damaged ({error}); delete it and run again.") from None
-        return results.astype({"step": int}).assign(**run._asdict())[[*RunId._fields, *_MEASURES]]
+        return results.astype({"step": int}).assign(**run._asdict())[[*RunId._fields, *MEASURES]]
 
     def failure(self, run: RunId) -> str | None:
         """Return the last line of a failed run's traceback."""

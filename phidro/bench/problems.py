@@ -59,16 +59,8 @@ class Problem:
 
 def as_columns(kinds: Mapping[str, Parameter], rows: Sequence[Row]) -> Tensor:
     """Return rows in the form that a problem's function takes."""
-    return torch.tensor(
-        [
-            [
-                kind.levels.index(row[name]) if isinstance(kind, Categorical) else row[name]
-                for name, kind in kinds.items()
-            ]
-            for row in rows
-        ],
-        dtype=torch.float64,
-    )
+    number = {name: kind.levels.index if isinstance(kind, Categorical) else float for name, kind in kinds.items()}
+    return torch.tensor([[number[name](row[name]) for name in kinds] for row in rows], dtype=torch.float64)
 
 
 def ridge() -> Problem:
@@ -118,9 +110,7 @@ SYNTHETIC: dict[str, Callable[[], Problem]] = {
 }
 
 
-def _unit_problem(
-    function: Callable[[Tensor, Tensor], Tensor], d_x: int, d_c: int, reference: GivenReference
-) -> Problem:
+def _unit_problem(function: Callable[..., Tensor], d_x: int, d_c: int, reference: GivenReference) -> Problem:
     parameters = {f"x{i + 1}": Real(0, 1) for i in range(d_x)}
     return Problem(parameters, {f"c{i + 1}": Real(0, 1) for i in range(d_c)}, function, reference)
 

@@ -32,11 +32,8 @@ def write_report(out: Path) -> Report:
     config = folder.config()
     problems, methods = ([entry.name for entry in entries] for entries in (config.problems, config.methods))
     runs = sorted(planned_runs(config), key=lambda run: (problems.index(run.problem), methods.index(run.method)))
-    missing = [
-        f"{run.problem}, {run.method}, seed {run.seed}: {folder.failure(run) or 'not finished'}"
-        for run in runs
-        if not folder.is_finished(run)
-    ]
+    left = [run for run in runs if not folder.is_finished(run)]
+    missing = [f"{run.problem}, {run.method}, seed {run.seed}: {folder.failure(run) or 'not finished'}" for run in left]
     notes = "\nRuns left out:\n\n" + "".join(f"    {line}\n" for line in missing) if missing else ""
     if len(missing) == len(runs):
         folder.write("summary.md", notes)
@@ -134,9 +131,8 @@ def _draw(axes: Axes, results: pd.DataFrame, measure: str, styles: dict[str, tup
     for rank, (method, (colour, line)) in enumerate(styles.items()):
         if method in curves.index:
             mean, error = curves.loc[method]["mean"], curves.loc[method]["sem"]
-            axes.plot(
-                mean, color=colour, linestyle=line, linewidth=1.4 if rank else 2.2, label=method, zorder=3 + (not rank)
-            )
+            width, order = (1.4, 3) if rank else (2.2, 4)  # the first method stands out
+            axes.plot(mean, color=colour, linestyle=line, linewidth=width, label=method, zorder=order)
             axes.fill_between(mean.index, mean - error, mean + error, color=colour, alpha=0.13, linewidth=0)
     means = curves["mean"]
     if measure == "simple_regret" and 0 < 30 * means.min() < means.max():

@@ -1,11 +1,16 @@
 """Running every unfinished run of a config, on local cores or a Dask cluster."""
 
 import importlib
+import math
 import pkgutil
 import platform
 import shutil
 import subprocess
+import threading
+import time
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
@@ -18,17 +23,84 @@ from joblib.externals.loky.process_executor import TerminatedWorkerError
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from phidro.bench.config import Config
-from phidro.bench.environment import environment_of
-from phidro.bench.folder import ResultFolder, RunId, planned_runs
+from phidro.bench.config import Config, MethodEntry
+from phidro.bench.environment import Environment, Replay, environment_of
+from phidro.bench.folder import MEASURES, ResultFolder, RunId, planned_runs
 from phidro.bench.methods import METHODS
-from phidro.bench.problems import MEASURED, SYNTHETIC, Problem
-from phidro.bench.trial import Trial
+from phidro.bench.problems import MEASURED, SYNTHETIC, Problem, as_columns
 from phidro.documents import nearest
-from phidro.study import Method
+from phidro.seeding import derive_seed
+from phidro.study import Method, Optimizer
 
+_OUTCOME = "f(x, c)"
+_ONE_RUN_PER_PROCESS = threading.Lock()  # the threads of a Dask worker share torch's global generator
 T = TypeVar("T")
 Outcomes = Iterator[tuple[RunId, pd.DataFrame | str]]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Everything that a run needs, so that a worker reads no file."""
+
+    id: RunId
+    config: Config
+    environment: Environment | Replay
+    entry: MethodEntry
+    method: Method
+    device: str
+
+    def attempt(self) -> tuple[RunId, pd.DataFrame | str]:
+        """Return the run's results, or the traceback of its failure."""
+        with _ONE_RUN_PER_PROCESS:
+            threads = torch.get_num_threads()
+            torch.set_num_threads(1)  # results then do not depend on the number of jobs, and small GPs run faster
+            try:
+                return self.id, self.run()
+            except Exception:
+                return self.id, traceback.format_exc()
+            finally:
+                torch.set_num_threads(threads)
+
+    def run(self) -> pd.DataFrame:
+        """Return a row for each step after the initial design. Methods share its points, the contexts and the noise."""
+        config, problem, optimizer = self.config, self.environment.problem, self._optimizer()
+        n = config.initial + config.steps
+        generator = torch.Generator().manual_seed(derive_seed(self.id.seed))
+        noise = config.noise * torch.randn(n, generator=generator, dtype=torch.float64)
+        contexts = self.environment.contexts(n, self.id.seed, generator)
+        records, cumulative = [], 0.0
+        for index, step in enumerate(range(1 - config.initial, config.steps + 1)):
+            started = time.perf_counter()
+            row = contexts[index] | optimizer.ask()[0]
+            seconds = time.perf_counter() - started
+            outcome = problem.outcomes(*(as_columns(kinds, [row]) for kinds in (problem.parameters, problem.contexts)))
+            optimizer.tell([row | {_OUTCOME: (outcome + noise[index]).item()}])
+            if step >= 1:
+                regret, simple_regret = self.environment.truth(contexts[:index]).regret(row), math.nan
+                if step % config.checkpoint_every == 0 or step in (1, config.steps):
+                    truth = self.environment.truth(contexts[: index + 1])
+                    simple_regret = truth.regret(optimizer.recommend().parameters)
+                cumulative += regret
+                records.append((*self.id, step, regret, cumulative, simple_regret, seconds, outcome.item()))
+        return pd.DataFrame(records, columns=[*RunId._fields, *MEASURES])
+
+    def _optimizer(self) -> Optimizer:
+        config, problem = self.config, self.environment.problem
+        return Optimizer(
+            problem.parameters,
+            problem.contexts,
+            _OUTCOME,
+            divergence=self.entry.divergence or config.divergence,
+            radius=config.radius if self.entry.radius is None else self.entry.radius,
+            seed=self.id.seed,
+            reference=problem.reference if config.reference == "known" else config.observed_reference,
+            choose_context=config.choose_context,
+            n_initial=config.initial,
+            n_contexts=config.contexts,
+            refit_every=config.refit_every,
+            method=self.method,
+            device=resolve_device(self.device),
+        )
 
 
 def run_config(config: Config, out: Path, device: str = "auto", jobs: int = 1, scheduler: str | None = None) -> None:
@@ -44,9 +116,8 @@ def run_config(config: Config, out: Path, device: str = "auto", jobs: int = 1, s
     methods = {entry.name: (entry, find_method(entry.use)) for entry in config.methods}
     problems = {entry.name: find_problem(entry.use) for entry in config.problems}
     environments = {name: environment_of(problem, config) for name, problem in problems.items()}
-    folder.begin(
-        config, {name: each.optimum for name, each in environments.items()}, worker_provenance(device, scheduler)
-    )
+    optima = {name: each.optimum for name, each in environments.items()}
+    folder.begin(config, optima, worker_provenance(device, scheduler))
 
     trials = [Trial(run, config, environments[run.problem], *methods[run.method], device) for run in pending]
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as progress:

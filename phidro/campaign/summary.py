@@ -6,8 +6,8 @@ import pandas as pd
 
 from phidro.space import Row
 from phidro.space.parameters import Parameter, Real
+from phidro.study.belief import Recommendation
 from phidro.study.optimizer import Optimizer
-from phidro.study.recommendation import Recommendation
 
 _LISTED_CONTEXTS = 5
 

@@ -10,26 +10,6 @@ Symbols used throughout:
 
 from phidro.divergences.divergence import CressieRead, Divergence, as_divergence
 from phidro.divergences.power import weights_derivative
-from phidro.divergences.solve import (
-    ConvergenceError,
-    WorstCase,
-    as_numbers,
-    check_radius,
-    normalize_weights,
-    solve_worst_case,
-    worst_case,
-)
+from phidro.divergences.solve import ConvergenceError, WorstCase, as_numbers, check_radius, worst_case
 
-__all__ = [
-    "ConvergenceError",
-    "CressieRead",
-    "Divergence",
-    "WorstCase",
-    "as_divergence",
-    "as_numbers",
-    "check_radius",
-    "normalize_weights",
-    "solve_worst_case",
-    "weights_derivative",
-    "worst_case",
-]
+__all__ = ["ConvergenceError", "CressieRead", "Divergence", "WorstCase", "worst_case"]

@@ -141,9 +141,8 @@ def whiten(factor: Tensor, cross: Tensor) -> Tensor:
 
 def unwhiten(factor: Tensor, whitened: Tensor) -> Tensor:
     """Return whitened L^-1, which after ``whiten`` is the product with the inverse covariance."""
-    return torch.linalg.solve_triangular(factor, whitened.flatten(0, -2), upper=False, left=False).reshape(
-        whitened.shape
-    )
+    rows = whitened.flatten(0, -2)
+    return torch.linalg.solve_triangular(factor, rows, upper=False, left=False).reshape(whitened.shape)
 
 
 def next_rows(factor: Tensor, cross: Tensor, within: Tensor, jitter: float = 0.0) -> Tensor:

@@ -38,17 +38,18 @@ class DenseGP(GaussianGP):
         self.regression, self.layout, self.n_observations = regression, layout, len(regression.inputs)
         self.contexts = regression.normalized(layout.contexts, layout.c_dims)
         self.in_x, self.in_c = ([term.on(dims) for term in regression.terms] for dims in (layout.x_dims, layout.c_dims))
+        self.training_x, self.training_c = regression.inputs[:, layout.x_dims], regression.inputs[:, layout.c_dims]
         self.block_size = self._block_size(block_entries(self.contexts.device))
 
     def mean(self, x: Tensor) -> Tensor:
         if self.regression.warp is not None:
             return self.marginals(x)[0]
-        return self.regression.level + self._times(self._normalized(x), self._mean_weights)
+        return self.regression.outcome(self._times(self._normalized(x), self.regression.alpha))
 
     def marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
         regression = self.regression
-        mean, explained = self._moments(self._normalized(x), self._mean_weights)
-        mean, variance = regression.level + mean, regression.amplitude.square() * (1 - explained)
+        mean, explained = self._moments(self._normalized(x), self.regression.alpha)
+        mean, variance = regression.outcome(mean), regression.amplitude.square() * (1 - explained)
         if regression.warp is None:
             return mean, variance
         if type(regression.warp) is not Log:
@@ -77,7 +78,7 @@ class DenseGP(GaussianGP):
         whitened = whiten(regression.factor, cross)
         covariance = kernel_matrix(regression.terms, inputs, inputs) - whitened @ whitened.mT
         covariance.diagonal(dim1=-2, dim2=-1).add_(_ROUNDING)
-        return regression.level + (cross @ self._mean_weights)[None], regression.amplitude.square() * covariance[None]
+        return regression.outcome(cross @ regression.alpha)[None], regression.amplitude.square() * covariance[None]
 
     def between(self, left: Tensor, right: Tensor) -> Tensor:
         regression = self.regression
@@ -101,18 +102,18 @@ class DenseGP(GaussianGP):
         angles = regression.inputs @ (smooth + abrupt)
         noise = regression.noise.sqrt() * _normals(regression.noise, len(angles))
         missed = regression.targets - angles.cos() @ of_cosine - angles.sin() @ of_sine - noise
-        update = regression.amplitude * regression.solve(missed[None])[0]
+        update = regression.solve(missed[None])[0]
 
         angles = self.contexts @ (smooth + abrupt)[layout.c_dims]
         cosine, sine = angles.cos(), angles.sin()
         in_contexts = torch.cat([of_cosine * cosine + of_sine * sine, of_sine * cosine - of_cosine * sine], -1)
-        in_contexts, smooth, abrupt = regression.amplitude * in_contexts.T, smooth[layout.x_dims], abrupt[layout.x_dims]
+        in_contexts, smooth, abrupt = in_contexts.T, smooth[layout.x_dims], abrupt[layout.x_dims]
 
         def path(x: Tensor) -> Tensor:
             x = self._normalized(x)
             angles = x @ smooth + x.detach() @ abrupt
             prior = torch.cat([angles.cos(), angles.sin()], -1) @ in_contexts
-            return self.untransform((regression.level + prior + self._times(x, update))[..., None])[..., 0]
+            return self.untransform(regression.outcome(prior + self._times(x, update))[..., None])[..., 0]
 
         return path
 
@@ -180,15 +181,8 @@ class DenseGP(GaussianGP):
         points = max(block_entries(x.device) // 4 // self.n_observations, 256)  # fewer would starve the solve
         width = min(n, points)
         in_x = [[_part(f, x, self.training_x)[:, None] for f in term.factors] for term in self.in_x]
-        towards = [
-            [
-                (self.training_x - x[:, None]) * f.precisions(x.shape[-1])
-                if differentiate and f.columns and not f.categorical
-                else None
-                for f in term.factors
-            ]
-            for term in self.in_x
-        ]
+        offsets = self.training_x - x[:, None] if differentiate else x[:0]
+        towards = [[offsets * f.precisions(x.shape[-1]) for f in term.factors if differentiate] for term in self.in_x]
         for top, left in product(range(0, len(x), points // width), range(0, n, width)):
             rows, span, kernels, parts = slice(top, top + points // width), slice(left, left + width), [], []
             for term, its_x, its_c, its_towards in zip(self.in_x, in_x, self._context_parts, towards, strict=True):
@@ -196,27 +190,15 @@ class DenseGP(GaussianGP):
                 values = [value for value, _ in pairs] + [term.variance] * (len(self.in_x) > 1)
                 kernels.append(reduce(torch.mul, values))
                 for i, each in enumerate(its_towards):
-                    if each is not None:
+                    if term.factors[i].columns and not term.factors[i].categorical:
                         parts.append((reduce(torch.mul, values[:i] + values[i + 1 :], pairs[i][1]), each[rows]))
             yield rows, span, reduce(torch.add, kernels), parts
-
-    @constant
-    def _mean_weights(self) -> Tensor:
-        return self.regression.amplitude * self.regression.alpha
-
-    @constant
-    def training_x(self) -> Tensor:
-        return self.regression.inputs[:, self.layout.x_dims]
-
-    @constant
-    def _training_contexts(self) -> Tensor:
-        return self.regression.inputs[:, self.layout.c_dims]
 
     @constant
     def _context_parts(self) -> list[list[Tensor]]:
         n, n_factors = len(self.contexts), sum(len(term.factors) for term in self.in_c)
         require_memory((n_factors + 2) * n * self.n_observations, f"Scoring in {n:,} contexts", self.contexts.device)
-        return [[_part(f, self.contexts, self._training_contexts) for f in term.factors] for term in self.in_c]
+        return [[_part(f, self.contexts, self.training_c) for f in term.factors] for term in self.in_c]
 
     @constant
     def _context_covariance(self) -> Tensor:
@@ -236,9 +218,9 @@ def _part(factor: Factor, left: Tensor, right: Tensor) -> Tensor:
 
 def _joined(factor: Factor, in_x: Tensor, in_c: Tensor) -> tuple[Tensor, Tensor]:
     """Return a factor's k and -2 dk / dr² from its two parts."""
-    return (
-        (value := in_x * in_c, value) if factor.smoothness == RBF else value_and_slope(in_x + in_c, factor.smoothness)
-    )
+    if factor.smoothness == RBF:
+        return (value := in_x * in_c), value
+    return value_and_slope(in_x + in_c, factor.smoothness)
 
 
 def _spectrum(term: Term, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -20,10 +20,10 @@ from phidro.gp.dense import DenseGP
 from phidro.gp.generic import GenericGP, observe
 from phidro.gp.product import ProductGP
 from phidro.gp.regression import SINGLE_GPS, Regression, read
+from phidro.kernels import RBF
 
 _CACHE = "_phidro_cache"  # an attribute of the model, so that it lives exactly as long
 _LAYOUTS_KEPT = 3
-_SETTINGS = (Tensor, float, int, str)
 
 
 def bind(model: Model, layout: Layout, transform: PosteriorTransform | None = None) -> ContextGP:
@@ -81,7 +81,10 @@ def _dispatch(
     elif regressions is None:
         return GenericGP(model, layout, transform)
     else:
-        forms = [(ProductGP if ProductGP.suits(each, layout) else DenseGP)(each, layout) for each in regressions]
+        # An RBF or categorical factor is a product over its columns; a Matérn one must keep to x or to c.
+        rough = [set(f.columns) for term in regressions[0].terms for f in term.factors if f.smoothness != RBF]
+        form = DenseGP if any(each & {*layout.x_dims} and each & {*layout.c_dims} for each in rough) else ProductGP
+        forms = [form(each, layout) for each in regressions]
         parts = [Ensemble(forms)] if is_ensemble(model) else [*forms]
     if transform is None:
         return parts[0] if len(parts) == 1 else Outputs(parts)
@@ -133,16 +136,14 @@ def _state(things: tuple[object, ...]) -> Iterator[object]:
             for held in vars(module).values():
                 if type(held) in (tuple, list):
                     yield from (item for item in held if isinstance(item, Tensor))
-                elif not isinstance(held, dict) and isinstance(held, _SETTINGS):
+                elif type(held) is not dict and isinstance(held, (Tensor, float, int, str)):
                     yield held
 
 
 def _same(now: object, then: object) -> bool:
-    if now is then:
-        return True
     if isinstance(now, Tensor) and isinstance(then, Tensor):
         return now.dtype == then.dtype and now.device == then.device and torch.equal(now, then)
-    return type(now) is type(then) and now == then
+    return now is then or (type(now) is type(then) and now == then)
 
 
 @dataclass

@@ -37,10 +37,8 @@ class GaussianGP(ContextGP):
         """Exact up to 1,024 contexts. Beyond that, blocks of 512 are correlated only through the first one."""
         n_samples, n = normals.shape[-2:]
         shuffled = torch.randperm(n, generator=torch.Generator().manual_seed(0), device="cpu").to(x.device)
-        by_context, each = (
-            normals.double().view(-1, n_samples, n).permute(1, 2, 0),
-            torch.arange(n_samples, device=x.device),
-        )
+        by_context = normals.double().view(-1, n_samples, n).permute(1, 2, 0)
+        each = torch.arange(n_samples, device=x.device)  # an ensemble's members take turns
         samples, first, first_normals = [], _Leading.nothing(self, x), by_context[:, :0]
         for which, its_normals in zip(shuffled.split(_BLOCK), by_context.split(_BLOCK, 1), strict=True):
             points = self.layout.join(x, which)

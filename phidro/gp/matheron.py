@@ -79,11 +79,9 @@ class MatheronSampler:
         require_memory(2 * size, f"Drawing {len(common):,} samples of {gp.n_observations:,} points", rows.device)
         paired = all(len(each) % 2 == 0 and torch.equal(each[::2], -each[1::2]) for each in (common, normals))
         kept, x = slice(None, None, 2 if paired else 1), gp.regression.normalized(rows, gp.layout.x_dims)
-        known = longer = self._condition(common[kept])
-        if len(rows):
-            longer = [
-                each.followed_by(x, its) for each, its in zip(known, normals[kept].split(self.ranks, -1), strict=True)
-            ]
+        known = self._condition(common[kept])
+        shares = zip(known, normals[kept].split(self.ranks, -1), strict=True)
+        longer = [each.followed_by(x, its) for each, its in shares] if len(rows) else known
         return self._follow(known, rows[None], normals) if len(rows) else no_draws, partial(self._follow, longer)
 
     def _follow(self, known: list[_Known], x: Tensor, normals: Tensor) -> Draws:

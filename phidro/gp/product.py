@@ -6,12 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from phidro.gp.base import JointSampler, Layout, constant, whiten
+from phidro.gp.base import JointSampler, constant, whiten
 from phidro.gp.dense import DenseGP
 from phidro.gp.gaussian import CholeskySampler
 from phidro.gp.matheron import MatheronSampler
-from phidro.gp.regression import Regression
-from phidro.kernels import RBF, pivoted_cholesky
+from phidro.kernels import pivoted_cholesky
 from phidro.memory import block_entries, require_memory
 
 _MAX_RANK = 256
@@ -34,13 +33,6 @@ class ProductGP(DenseGP):
 
     A candidate then costs r N² + n r² in place of n N².
     """
-
-    @staticmethod
-    def suits(regression: Regression, layout: Layout) -> bool:
-        """An RBF or categorical factor is a product over its columns; a Matérn one must keep to x or to c."""
-        sides = set(layout.x_dims), set(layout.c_dims)
-        factors = (factor for term in regression.terms for factor in term.factors)
-        return all(f.smoothness == RBF or any(side.issuperset(f.columns) for side in sides) for f in factors)
 
     @constant
     def sampler(self) -> JointSampler:
@@ -70,9 +62,8 @@ class ProductGP(DenseGP):
         kernel, explained = self._decision_kernel(x), []
         size = max(block_entries(x.device) // 4 // (rank * n_train), 1)
         for block in kernel.split(size):
-            whitened = whiten(
-                self.regression.factor, reduce(torch.add, map(torch.mul, block.split(1, 1), basis.at_training))
-            )
+            cross = reduce(torch.add, map(torch.mul, block.split(1, 1), basis.at_training))
+            whitened = whiten(self.regression.factor, cross)
             gram = whitened @ whitened.detach().mT  # half of the gradient, which is symmetric
             if self._outer_products is None:
                 explained.append(torch.stack([(each @ basis.at_contexts * basis.at_contexts).sum(0) for each in gram]))
@@ -88,7 +79,7 @@ class ProductGP(DenseGP):
 
     def _bases(self, max_rank: int) -> list[Tensor] | None:
         """Return each term's basis at the training points and then the contexts, if the ranks' sum allows it."""
-        points = torch.cat([self._training_contexts, self.contexts])
+        points = torch.cat([self.training_c, self.contexts])
         bases: list[Tensor] = []
         require_memory(2 * max_rank * len(points), f"A basis of {len(self.contexts):,} contexts", points.device)
         for term in self.in_c:
@@ -117,12 +108,8 @@ class ProductGP(DenseGP):
         basis = self._large_basis if d_c <= _NARROW else None
         if basis is not None and len(basis.at_contexts) * (rows + n) < rows * n:
             return [basis.at_training.mT.flatten(0, 1), basis.at_contexts]
-        require_memory(
-            (2 * len(self.in_c) + 3) * n * self.n_observations, f"Scoring in {n:,} contexts", self.contexts.device
-        )
-        return [
-            torch.cat([term.variance * term.correlation(self._training_contexts, self.contexts) for term in self.in_c])
-        ]
+        require_memory(5 * rows * n, f"Scoring in {n:,} contexts", self.contexts.device)
+        return [torch.cat([term.variance * term.correlation(self.training_c, self.contexts) for term in self.in_c])]
 
     @constant
     def _outer_products(self) -> Tensor | None:

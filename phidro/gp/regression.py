@@ -66,9 +66,13 @@ class Regression:
         """Return the prior covariance of g between whole points and the training points."""
         return kernel_matrix(self.terms, self.normalized(points), self.inputs)
 
+    def outcome(self, g: Tensor) -> Tensor:
+        """Return f for values of g."""
+        return torch.addcmul(self.level, self.amplitude, g)
+
     def mean(self, points: Tensor) -> Tensor:
         """Return the posterior mean of f at whole points."""
-        return self.level + self.amplitude * (self.towards(points) @ self.alpha)
+        return self.outcome(self.towards(points) @ self.alpha)
 
     @torch.no_grad()
     def condition(self, points: Tensor, y: Tensor | None = None) -> Self:
@@ -76,13 +80,9 @@ class Regression:
         inputs, cross, noise = self.normalized(points), self.towards(points), self.noise.mean().expand(len(points))
         targets = cross @ self.alpha if y is None else (y - self.level) / self.amplitude
         rows = next_rows(self.factor, cross, kernel_matrix(self.terms, inputs, inputs) + noise.diag())
-        return replace(
-            self,
-            inputs=torch.cat([self.inputs, inputs]),
-            targets=torch.cat([self.targets, targets]),
-            noise=torch.cat([self.noise, noise]),
-            factor=extended(self.factor, rows),
-        )
+        olds, news = (self.inputs, self.targets, self.noise), (inputs, targets, noise)
+        inputs, targets, noise = (torch.cat(pair) for pair in zip(olds, news, strict=True))
+        return replace(self, inputs=inputs, targets=targets, noise=noise, factor=extended(self.factor, rows))
 
 
 class UnrecognisedError(Exception):
@@ -168,7 +168,7 @@ def _regression(model: Model, slot: Slot) -> Regression:
         factor=psd_safe_cholesky(covariance),
         origin=origin,
         width=width,
-        level=inputs.new_zeros(()) + shift + scale * prior_mean,
+        level=(shift + scale * prior_mean).to(inputs),
         amplitude=scale * variance.sqrt(),
         warp=warp,
     )

@@ -5,6 +5,5 @@ followed by q rows of its *own*.
 """
 
 from phidro.models.model import RobustModel
-from phidro.models.posterior import RobustPosterior
 
-__all__ = ["RobustModel", "RobustPosterior"]
+__all__ = ["RobustModel"]

@@ -14,7 +14,7 @@ from phidro.ambiguity import AmbiguitySet
 from phidro.divergences import as_numbers
 from phidro.gp import Layout, bind
 from phidro.gp.dispatch import members
-from phidro.models.posterior import Adversary, Baseline, RobustPosterior, check_directions
+from phidro.models.posterior import Adversary, RobustPosterior, check_directions
 
 
 class RobustModel(Model):
@@ -46,7 +46,7 @@ class RobustModel(Model):
         self.ball = ball
         self.context_dims = context_dims
         self.maximize = check_directions(maximize, model.num_outputs)
-        self._baseline = Baseline()
+        self._kept: list = []  # the latest question about shared rows, and its answer
 
     @property
     def num_outputs(self) -> int:
@@ -78,7 +78,7 @@ class RobustModel(Model):
         maximize = check_directions(self.maximize, self.num_outputs)
         outputs = None if output_indices is None else list(output_indices)
         adversary = Adversary(self.ball, gp.layout, repeats, maximize, outputs, posterior_transform)
-        return RobustPosterior(X, gp.sampler, adversary, self.batch_shape, self._baseline)
+        return RobustPosterior(X, gp.sampler, adversary, self.batch_shape, self._kept)
 
     def condition_on_observations(self, X: Tensor, Y: Tensor, **kwargs: Any) -> Self:
         """Return the robust model after more observations of f. Their ``X`` has the contexts' columns too."""
@@ -96,7 +96,7 @@ class RobustModel(Model):
         return self.model.load_state_dict(inner, strict=strict, assign=assign)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_baseline": Baseline()}
+        return {**super().__getstate__(), "_kept": []}
 
 
 def check_model(model: Model) -> None:

@@ -50,10 +50,8 @@ class Adversary:
             maximize = (not _is_total_cost(self.transform, maximize),) * outcomes.shape[-1]
         if self.repeats is not None:
             outcomes = outcomes[..., self.repeats, :]
-        worst = [
-            self.ball.worst_case(each, flag).value for each, flag in zip(outcomes.unbind(-1), maximize, strict=True)
-        ]
-        return torch.stack(worst, dim=-1)
+        by_output = zip(outcomes.unbind(-1), maximize, strict=True)
+        return torch.stack([self.ball.worst_case(each, flag).value for each, flag in by_output], dim=-1)
 
 
 def transformed(transform: PosteriorTransform, outcomes: Tensor, points: Tensor) -> Tensor:
@@ -89,14 +87,6 @@ def check_directions(maximize: bool | Sequence[bool], n_outputs: int) -> tuple[b
     return tuple(flags.tolist())
 
 
-@dataclass
-class Baseline:
-    """The latest shared rows. An optimiser asks about the same ones, with the same normals, at every step."""
-
-    question: Snapshot | None = None
-    answer: tuple[list[Tensor], Extend] | None = None  # their robust values, if there are rows, and how to go on
-
-
 class RobustPosterior(Posterior):
     """Samples are ``sample_shape x batch x q x m``: the worst case, at each x, of one joint sample of the model.
 
@@ -104,10 +94,8 @@ class RobustPosterior(Posterior):
     Gradients flow to the points only.
     """
 
-    def __init__(
-        self, X: Tensor, sampler: JointSampler, adversary: Adversary, members: torch.Size, baseline: Baseline
-    ) -> None:
-        self.X, self.sampler, self.adversary, self.members, self.baseline = X, sampler, adversary, members, baseline
+    def __init__(self, X: Tensor, sampler: JointSampler, adversary: Adversary, members: torch.Size, kept: list) -> None:
+        self.X, self.sampler, self.adversary, self.members, self.kept = X, sampler, adversary, members, kept
 
     @property
     def device(self) -> torch.device:
@@ -125,9 +113,7 @@ class RobustPosterior(Posterior):
     def base_sample_shape(self) -> torch.Size:
         """Every sampler asks for this first, so a hopeless request is refused here, before any number is drawn."""
         q, n = self.X.shape[-2], len(self.adversary.ball.contexts)
-        require_memory(
-            self.sampler.entries(q), f"A joint sample of this model at {q:,} points in {n:,} contexts", self.device
-        )
+        require_memory(self.sampler.entries(q), f"A joint sample at {q:,} points in {n:,} contexts", self.device)
         return torch.Size([*self.batch_shape, self._width(q)])
 
     @property
@@ -152,9 +138,7 @@ class RobustPosterior(Posterior):
 
     def rsample_from_base_samples(self, sample_shape: torch.Size, base_samples: Tensor) -> Tensor:
         if base_samples.shape != (expected := (*sample_shape, *self.base_sample_shape)):
-            raise ValueError(
-                f"base_samples has shape {tuple(base_samples.shape)}, but this posterior needs {expected}."
-            )
+            raise ValueError(f"base_samples has shape {tuple(base_samples.shape)}; this posterior needs {expected}.")
         batches = self.X.reshape(self.batch_shape.numel(), *self.X.shape[-2:])
         normals = base_samples.reshape(torch.Size(sample_shape).numel(), len(batches), base_samples.shape[-1])
         if len(batches) == 1 or normals.stride(1) == 0:  # samplers give every batch the same numbers
@@ -191,11 +175,8 @@ class RobustPosterior(Posterior):
         by_row, own = by_row.unflatten(-1, (X.shape[1], self.sampler.n_per_row)), X[:, n_shared:]
         differentiate, n = torch.is_grad_enabled() and X.requires_grad, len(self.adversary.ball.contexts)
         kept = X.shape[:2].numel() + differentiate * 2 * n * own.shape[:2].numel()  # a gradient keeps the weights
-        require_memory(
-            len(normals) * self.members.numel() * len(self.adversary.maximize) * kept,
-            f"Keeping {len(normals):,} samples of {len(X):,} batches of {X.shape[1]:,} points in {n:,} contexts",
-            X.device,
-        )
+        what = f"Keeping {len(normals):,} samples of {len(X):,} batches of {X.shape[1]:,} points in {n:,} contexts"
+        require_memory(len(normals) * self.members.numel() * len(self.adversary.maximize) * kept, what, X.device)
         leading = X[0, :n_shared].detach(), common, by_row[:, :n_shared]
         searching = differentiate or len(X) > 1  # otherwise the question is unlikely to come again
         shared, extend = self._start(*leading) if searching else ([], self.sampler.start(*leading)[1])
@@ -210,17 +191,15 @@ class RobustPosterior(Posterior):
             return torch.cat([*(each.expand(-1, len(X), -1, -1, -1) for each in shared), torch.cat(values, 1)], -2)
 
     def _start(self, rows: Tensor, common: Tensor, normals: Tensor) -> tuple[list[Tensor], Extend]:
-        baseline, question = (
-            self.baseline,
-            (self.sampler, self.adversary, self.adversary.transform, rows, common, normals),
-        )
-        if baseline.question is None or baseline.answer is None or not baseline.question.matches(*question):
-            baseline.question = baseline.answer = None  # frees the last answer before the next is built
+        """Return the robust values of any shared rows, and how to go on. A search asks the same at every step."""
+        question = self.sampler, self.adversary, self.adversary.transform, rows, common, normals
+        if not (self.kept and self.kept[0].matches(*question)):
+            self.kept.clear()  # frees the last answer before the next is built
             with torch.inference_mode(False), torch.no_grad():  # an inference tensor could not enter a later gradient
                 draws, extend = self.sampler.start(rows, common, normals)
                 values = [self._worst_cases(draws, rows[None], len(normals))] if len(rows) else []
-                baseline.question, baseline.answer = Snapshot(*question), (values, extend)
-        return baseline.answer
+                self.kept += [Snapshot(*question), (values, extend)]
+        return self.kept[1]
 
     def _worst_cases(self, draws: Draws, x: Tensor, n_samples: int) -> Tensor:
         """Expand a few samples at a time to all the contexts, so that those never fill the memory."""

@@ -4,16 +4,4 @@ from phidro.space.constraints import ConstrainedDomain, LinearConstraint
 from phidro.space.domain import Domain, Region, Score
 from phidro.space.parameters import Categorical, Integer, Parameter, Real, Row, Space
 
-__all__ = [
-    "Categorical",
-    "ConstrainedDomain",
-    "Domain",
-    "Integer",
-    "LinearConstraint",
-    "Parameter",
-    "Real",
-    "Region",
-    "Row",
-    "Score",
-    "Space",
-]
+__all__ = ["Categorical", "Integer", "LinearConstraint", "Real"]

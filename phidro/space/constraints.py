@@ -74,11 +74,8 @@ class ConstrainedDomain(Domain):
         steps = np.array([kind.size - 1 if isinstance(kind, Integer) else 0 for kind in kinds])
         self._polytope = Polytope(weights * (high - low) / sizes[:, None], lower, upper, steps)
         self._columns = [space.spans[name].start for name in numeric]
-        self._logs = {
-            space.spans[name].start: math.log(kind.high / kind.low)
-            for name, kind in numeric.items()
-            if isinstance(kind, Real) and kind.log
-        }
+        logs = {name: kind for name, kind in numeric.items() if isinstance(kind, Real) and kind.log}
+        self._logs = {space.spans[name].start: math.log(kind.high / kind.low) for name, kind in logs.items()}
         if self._polytope.member_near(np.full(len(numeric), 0.5)) is None:
             raise ValueError("No values within the parameters' ranges satisfy all the constraints.")
 
@@ -108,7 +105,7 @@ class ConstrainedDomain(Domain):
             units[:, column] = ratio * (shares[:, column].cpu().numpy() + 1 / math.expm1(ratio))
         matrix, lower, upper = self._polytope.inner_limits
         limits = matrix @ np.eye(self.space.width)[self._columns], lower, upper
-        region = Region(units, np.outer([0, 1], np.ones(self.space.width)), limits, self._as_points)
+        region = Region(units, self.box, limits, self._as_points)
         shares = self._mended(score.ascend(shares, region))
         if self._polytope.steps.any():
             units[:, self.space.discrete_columns] = 0

@@ -7,8 +7,8 @@ from functools import partial
 from queue import SimpleQueue
 
 import numpy as np
-import scipy.optimize
 import torch
+from scipy import optimize
 from torch import Tensor
 
 from phidro.memory import serial_blas, value_and_gradient
@@ -61,11 +61,9 @@ class Region:
         if self.limits is not None:
             matrix, lower, upper = self.limits
             rates, sums = (matrix * units)[:, free], matrix @ start
-            for rows in ((lower == upper) & rates.any(-1), (lower != upper) & rates.any(-1)):
-                if rows.any():
-                    constraints += [
-                        scipy.optimize.LinearConstraint(rates[rows], *(np.r_[[lower, upper]] - sums)[:, rows])
-                    ]
+            groups = (lower == upper) & rates.any(-1), (lower != upper) & rates.any(-1)  # SLSQP wants them apart
+            lower, upper = lower - sums, upper - sums
+            constraints = [optimize.LinearConstraint(rates[at], lower[at], upper[at]) for at in groups if at.any()]
 
         def moved(move: np.ndarray) -> np.ndarray:
             point = start.copy()
@@ -76,12 +74,12 @@ class Region:
             value, gradient = loss(moved(move))
             return value, (gradient * units)[free]
 
-        found = scipy.optimize.minimize(
+        found = optimize.minimize(
             loss_of_move,
             np.zeros(free.sum()),
             jac=True,
             method="SLSQP" if constraints else "L-BFGS-B",
-            bounds=scipy.optimize.Bounds(*(self.bounds - start)[:, free] / units[free]),
+            bounds=optimize.Bounds(*(self.bounds - start)[:, free] / units[free]),
             constraints=constraints,
             options={"maxiter": _MAX_STEPS, "ftol": self.tolerance},
         )
@@ -114,7 +112,7 @@ class Domain:
     """Every point of a space. A subclass narrows it by what it samples and allows, and by where it lets ascents go."""
 
     def __init__(self, space: Space) -> None:
-        self.space = space
+        self.space, self.box = space, np.outer([0, 1], np.ones(space.width))
 
     def holds(self, points: Tensor) -> Tensor:
         """Return whether each point of the space, ``(..., width)``, may be suggested."""
@@ -160,22 +158,18 @@ class Domain:
         """Improve the real columns."""
         units = np.ones(points.shape)
         units[:, self.space.discrete_columns] = 0
-        return (
-            score.ascend(points, Region(units, np.outer([0, 1], np.ones(self.space.width)))) if units.any() else points
-        )
+        return score.ascend(points, Region(units, self.box)) if units.any() else points
 
     def _climb(self, score: Score, points: Tensor) -> Tensor:
         """Improve the discrete columns: find the best change of each parameter, and make as many as gain together."""
-        discrete = [
-            (self.space.spans[name], kind) for name, kind in self.space.parameters.items() if not isinstance(kind, Real)
-        ]
+        discrete = {name: kind for name, kind in self.space.parameters.items() if not isinstance(kind, Real)}
         points, moving = points.clone(), torch.arange(len(points), device=points.device)
         for _ in range(_DISCRETE_STEPS):
             here, groups = points[moving, None], []
-            for span, kind in discrete:
-                others = kind.alternatives(here[:, 0, span])
+            for name, kind in discrete.items():
+                others = kind.alternatives(here[:, 0, self.space.spans[name]])
                 groups.append(here.repeat(1, others.shape[-2], 1))
-                groups[-1][..., span] = others
+                groups[-1][..., self.space.spans[name]] = others
             scores = self._scores(score, torch.cat(groups, 1)).split([group.shape[1] for group in groups], 1)
             best = torch.cat([_best(group, its) for group, its in zip(groups, scores, strict=True)], 1)
             order = torch.stack([its.amax(1) for its in scores], 1).argsort(dim=1, descending=True, stable=True)

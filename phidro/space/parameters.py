@@ -184,12 +184,8 @@ class Space:
 
     def check_known(self, row: Mapping[str, Any]) -> Row:
         """Return the same for those values that the row has. ``None`` is a value only where it is a level."""
-        known = {
-            name: kind
-            for name, kind in self.parameters.items()
-            if name in row and (not is_blank(row[name]) or _is_level(row[name], kind))
-        }
-        return Space(known).check(row)
+        told = {name: kind for name, kind in self.parameters.items() if name in row}
+        return Space({name: kind for name, kind in told.items() if _is_value(row[name], kind)}).check(row)
 
     def covers(self, row: Row) -> bool:
         """Return whether a checked row has all of this space's values."""
@@ -209,10 +205,8 @@ class Space:
 
     def decode(self, points: Tensor) -> list[Row]:
         """Return points as rows."""
-        return [
-            {name: kind.decode(point[self.spans[name]]) for name, kind in self.parameters.items()}
-            for point in points.tolist()
-        ]
+        kinds = self.parameters.items()
+        return [{name: kind.decode(point[self.spans[name]]) for name, kind in kinds} for point in points.tolist()]
 
     def from_unit(self, uniform: Tensor) -> Tensor:
         """Turn uniform numbers, one column per parameter, into points."""
@@ -229,5 +223,5 @@ class Space:
         return self.from_unit(torch.cartesian_prod(*axes).reshape(-1, len(axes)))
 
 
-def _is_level(value: Any, kind: Parameter) -> bool:
-    return isinstance(kind, Categorical) and isinstance(value, str | None) and value in kind.levels
+def _is_value(cell: Any, kind: Parameter) -> bool:
+    return not is_blank(cell) or (isinstance(cell, str | None) and cell in getattr(kind, "levels", ()))

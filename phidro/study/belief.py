@@ -1,23 +1,24 @@
-"""What a study believes after its rows so far, and the decisions that follow from it."""
+"""What a study believes after its rows so far, the decisions that follow from it, and their assessment."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import torch
-from botorch import settings
 from botorch.acquisition import AcquisitionFunction
 from botorch.exceptions import ModelFittingError
 from botorch.models.model import Model
 from torch import Tensor
 
 from phidro.ambiguity import AmbiguitySet
-from phidro.gp import ContextGP, Layout, bind, fantasize
+from phidro.gp import ContextGP, Layout, Snapshot, bind, fantasize
 from phidro.kernels import squared_distances
 from phidro.memory import require_memory
+from phidro.models.posterior import standard_normals
 from phidro.seeding import derive_seed, seeded
-from phidro.space import Categorical, Domain, Score
+from phidro.space import Categorical, Domain, Row, Score
 from phidro.study.method import Method
 
 SAME_POINT = 1e-3  # decisions nearer than this share of every range count as one
@@ -26,6 +27,8 @@ _LEADERS = 6
 _APART = 0.05  # of a parameter's range; nearer winners are one choice
 _RIVALS = 3
 _RIVALS_APART = 0.25  # a nearer runner-up is only the slope of the winner's peak
+_SAMPLES = 1024
+Build = Callable[[Tensor, Tensor], Model]
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Surrogate:
     targets: Tensor
     level: float
     scale: float
+    rows: Snapshot  # of the inputs and outcomes
 
 
 class Fitter:
@@ -46,7 +50,8 @@ class Fitter:
     """
 
     def __init__(self, method: Method, d_x: int, maximize: bool, refit_every: int, seed: int) -> None:
-        self.method, self.d_x, self.maximize, self.refit_every, self.seed = method, d_x, maximize, refit_every, seed
+        self.method, self.maximize, self.refit_every, self.seed = method, maximize, refit_every, seed
+        self._build = partial(method._build, d_x)
         self._fitted: Surrogate | None = None
         self._latest: Surrogate | None = None
 
@@ -54,31 +59,19 @@ class Fitter:
         """Return the model of ``inputs``, ``(n, d)``, and ``outcomes``, ``(n,)``."""
         require_memory(5 * len(inputs) ** 2, f"An exact GP on {len(inputs):,} observations", inputs.device)
         n_fit = len(inputs) // self.refit_every * self.refit_every or len(inputs)
-        fitted_data, data = self._standardize(inputs[:n_fit], outcomes[:n_fit]), self._standardize(inputs, outcomes)
-        if self._fitted is None or not _holds(self._fitted, *fitted_data):
-            self._fitted = self._latest = Surrogate(self._fit(*fitted_data[:2]), *fitted_data)
-        if self._latest is None or not _holds(self._latest, *data):
-            self._latest = Surrogate(self.with_fitted_parameters(*data[:2]), *data)
+        if not (self._fitted and self._fitted.rows.matches(inputs[:n_fit], outcomes[:n_fit])):
+            self._fitted = self._latest = self._standardized(inputs[:n_fit], outcomes[:n_fit], self._fit)
+        if not (self._latest and self._latest.rows.matches(inputs, outcomes)):
+            self._latest = self._standardized(inputs, outcomes, partial(rebuilt, self._fitted.model, self._build))
         return self._latest
 
-    def with_fitted_parameters(self, inputs: Tensor, targets: Tensor) -> Model:
-        """Return a new model of other rows, with the hyperparameters of the last fit."""
-        assert self._fitted is not None
-        model = self._build(inputs, targets)
-        for name, value in self._fitted.model.named_parameters():
-            model.get_parameter(name).data.copy_(value)
-        return model
-
-    def _standardize(self, inputs: Tensor, outcomes: Tensor) -> tuple[Tensor, Tensor, float, float]:
+    def _standardized(self, inputs: Tensor, outcomes: Tensor, build: Build) -> Surrogate:
         """Unlike BoTorch's ``Standardize``, which takes outcomes of order 1e-9 for constant, this has no units."""
         level = outcomes.mean().item()
         constant = bool((outcomes == outcomes[0]).all())
         scale = (abs(level) or 1.0 if constant else outcomes.std().item()) * (1 if self.maximize else -1)
-        return inputs, (outcomes[:, None] - level) / scale, level, scale
-
-    def _build(self, inputs: Tensor, targets: Tensor) -> Model:
-        with settings.validate_input_scaling(False):  # contexts may be observed outside their declared range
-            return self.method.model(inputs, targets, self.d_x).eval()
+        targets = (outcomes[:, None] - level) / scale
+        return Surrogate(build(inputs, targets), inputs, targets, level, scale, Snapshot(inputs, outcomes))
 
     def _fit(self, inputs: Tensor, targets: Tensor) -> Model:
         with seeded(derive_seed(self.seed, len(inputs)), inputs.device):
@@ -91,9 +84,12 @@ class Fitter:
         return model.eval()
 
 
-def _holds(surrogate: Surrogate, inputs: Tensor, targets: Tensor, level: float, scale: float) -> bool:
-    same_units = (surrogate.level, surrogate.scale) == (level, scale)
-    return same_units and torch.equal(surrogate.inputs, inputs) and torch.equal(surrogate.targets, targets)
+def rebuilt(fitted: Model, build: Build, inputs: Tensor, targets: Tensor) -> Model:
+    """Return a new model of other rows, with the hyperparameters of a fitted one."""
+    model = build(inputs, targets)
+    for name, value in fitted.named_parameters():
+        model.get_parameter(name).data.copy_(value)
+    return model
 
 
 @dataclass(frozen=True)
@@ -122,7 +118,14 @@ class Belief:
 
     def fantasize(self, points: Tensor) -> Self:
         """Return the belief once experiments at the given (x, c) have turned out as expected."""
-        return replace(self, model=fantasize(self.model, points), tried=torch.cat([self.tried, points]))
+        tried, surrogate = torch.cat([self.tried, points]), self.surrogate
+        try:
+            model = fantasize(self.model, points)
+        except NotImplementedError:  # a user's own model, which has no condition_on_observations
+            expected = surrogate.model.posterior(tried[len(surrogate.inputs) :]).mean.detach()
+            build = partial(self.method._build, self.domain.space.width)
+            model = rebuilt(surrogate.model, build, tried, torch.cat([surrogate.targets, expected]))
+        return replace(self, model=model, tried=tried)
 
     def rank(self, acquisition: AcquisitionFunction) -> Tensor:
         """Return allowed decisions, best first."""
@@ -179,3 +182,70 @@ def _with_distinct(kept: Tensor, candidates: Tensor, apart: float, most: int) ->
     while len(kept) < most and len(candidates := candidates[torch.cdist(candidates, kept, torch.inf).amin(-1) > apart]):
         kept = torch.cat([kept, candidates[:1]])
     return kept
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    """A decision and its assessment, in the outcome's own units and sign.
+
+    Attributes:
+        parameters: The decision.
+        value: The posterior median of its worst-case expected outcome.
+        interval: A central 95% posterior interval of that value.
+        mean: The posterior median of its expected outcome under the reference.
+        mean_interval: A central 95% posterior interval of that mean.
+        contexts: The contexts of the reference.
+        weights: The worst-case probability of each, for the posterior mean outcomes.
+        reference_weights: The reference probability of each.
+        outcomes: The posterior mean outcome in each.
+    """
+
+    parameters: Row
+    value: float
+    interval: tuple[float, float]
+    mean: float
+    mean_interval: tuple[float, float]
+    contexts: list[Row]
+    weights: list[float]
+    reference_weights: list[float]
+    outcomes: list[float]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """How the worst case of some decisions changes with the radius.
+
+    Attributes:
+        decisions: The decisions.
+        radii: The radii.
+        values: For each decision, the worst case of its posterior mean outcomes at each radius. By default this is
+            what ``recommend`` optimises.
+    """
+
+    decisions: list[Row]
+    radii: list[float]
+    values: list[list[float]]
+
+
+@torch.no_grad()
+def assess(belief: Belief, x: Tensor, parameters: Row, ball: AmbiguitySet, contexts: list[Row]) -> Recommendation:
+    """Return the assessment of the encoded decision x, whose plain form is ``parameters``."""
+    # The belief's ball leaves out levels that no row has. If they are out of reach, it serves as well.
+    surrogate, near = belief.surrogate, belief.ball if belief.ball.reachable.sum() == ball.reachable.sum() else ball
+    normals = standard_normals(_SAMPLES, int(near.reachable.sum()), 0, x.device)
+    samples = x.new_zeros(_SAMPLES, len(near.contexts))
+    samples[:, near.reachable] = belief.gp(near.contexts[near.reachable]).sample(x, normals)
+    both = surrogate.level + surrogate.scale * torch.stack([near.worst_case(samples).value, samples @ near.weights])
+    low, middle, high = both.quantile(both.new_tensor([0.025, 0.5, 0.975]), dim=-1).tolist()
+    expected = belief.gp(ball.contexts).mean(x[None])[0]
+    return Recommendation(
+        parameters=parameters,
+        value=middle[0],
+        interval=(low[0], high[0]),
+        mean=middle[1],
+        mean_interval=(low[1], high[1]),
+        contexts=contexts,
+        weights=ball.worst_case(expected).weights.tolist(),
+        reference_weights=ball.weights.tolist(),
+        outcomes=(surrogate.level + surrogate.scale * expected).tolist(),
+    )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from botorch import settings
 from botorch.acquisition import AcquisitionFunction
 from botorch.models import SingleTaskGP
 from botorch.models.model import Model
@@ -39,9 +40,8 @@ def default_gp(inputs: Tensor, outcomes: Tensor, d_x: int) -> Model:
         # At most 1e10 times the noise, so that the covariance stays positive definite in float64.
         outputscale_constraint=Interval(1e-2, 1e4, transform=None, initial_value=1.0),
     )
-    likelihood = GaussianLikelihood(
-        noise_prior=LogNormalPrior(-2.0, 2.0), noise_constraint=GreaterThan(1e-6, transform=None, initial_value=1e-2)
-    )
+    least_noise = GreaterThan(1e-6, transform=None, initial_value=1e-2)
+    likelihood = GaussianLikelihood(noise_prior=LogNormalPrior(-2.0, 2.0), noise_constraint=least_noise)
     return SingleTaskGP(inputs, outcomes, likelihood=likelihood, covar_module=kernel, outcome_transform=None)
 
 
@@ -96,6 +96,10 @@ class Method:
     criterion: Callable[[Model, AmbiguitySet], AcquisitionFunction] = RobustPosteriorMean
     raw_samples: int = 512
     num_restarts: int = 8
+
+    def _build(self, d_x: int, inputs: Tensor, targets: Tensor) -> Model:
+        with settings.validate_input_scaling(False):  # contexts may be observed outside their declared range
+            return self.model(inputs, targets, d_x).eval()
 
     @property
     def _sees_untried_levels_alike(self) -> bool:

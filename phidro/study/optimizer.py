@@ -10,22 +10,15 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from phidro.ambiguity import AmbiguitySet, CoverDistribution, PhiBall, RadiusRule, as_radius_rule
+from phidro.ambiguity import AmbiguitySet, CoverDistribution, PhiBall, as_radius_rule
+from phidro.ambiguity.radius import RadiusRule
 from phidro.divergences import Divergence, as_divergence, check_radius
 from phidro.seeding import derive_seed, seeded
-from phidro.space import ConstrainedDomain, Domain, LinearConstraint, Parameter, Real, Row, Space
-from phidro.study.belief import Belief, Fitter
+from phidro.space import ConstrainedDomain, Domain, LinearConstraint, Parameter, Row, Space
+from phidro.study.belief import Belief, Fitter, Recommendation, Sweep, assess
 from phidro.study.history import Ledger, Rows
 from phidro.study.method import Method
-from phidro.study.recommendation import Recommendation, Sweep, assess
-from phidro.study.reference import (
-    GivenReference,
-    KernelDensity,
-    ObservedReference,
-    WeightedContexts,
-    given_contexts,
-    observed_contexts,
-)
+from phidro.study.reference import GivenReference, ObservedReference, Reference, WeightedContexts
 from phidro.study.rules import Guided, Rule, SpaceFilling, Unfinished, fill_batch
 
 MAX_BATCH = 500
@@ -87,13 +80,8 @@ class Optimizer:
         for name, flag in [("maximize", maximize), ("choose_context", choose_context)]:
             if flag not in (True, False):
                 raise ValueError(f"{name} must be True or False, got {flag!r}.")
-        if isinstance(reference, str):
-            raise ValueError(
-                f"reference is {reference!r}; for observed contexts give None, SlidingWindow or KernelDensity."
-            )
-        if isinstance(reference, KernelDensity) and not any(isinstance(kind, Real) for kind in contexts.values()):
-            raise ValueError("A kernel density needs a real context; use the observed contexts as they are.")
-        if choose_context and isinstance(reference, ObservedReference):
+        observed = isinstance(reference, ObservedReference)
+        if choose_context and observed:
             raise ValueError(
                 "choose_context=True needs a reference list or distribution: contexts that the optimizer picked say "
                 "nothing about those that occur in use."
@@ -101,19 +89,14 @@ class Optimizer:
         self._decisions, self._contexts, self._outcome = Space(parameters), Space(contexts), outcome
         self._domain = ConstrainedDomain(self._decisions, constraints) if constraints else Domain(self._decisions)
         self._divergence, self._radius = as_divergence(divergence), as_radius_rule(radius)
-        observed = isinstance(reference, ObservedReference)
+        self._reference = Reference(reference, self._contexts, n_contexts, int(seed))
         if observed and isinstance(self._radius, CoverDistribution) and self._contexts.size == math.inf:
             raise ValueError(
                 "No ball around observed values of a Real context can cover its distribution; use radius='decay:2.71', "
                 "'value:LEVEL' or a constant."
             )
         self._seed, self._choose_context, self._device = int(seed), choose_context, torch.device(device)
-        self._n_initial, self._n_contexts, self._method = n_initial, n_contexts, method or Method()
-        self._reference = (
-            reference
-            if isinstance(reference, ObservedReference)
-            else given_contexts(reference, self._contexts, n_contexts, self._seed)
-        )
+        self._n_initial, self._method = n_initial, method or Method()
         self._fitter = Fitter(self._method, self._decisions.width, maximize, refit_every, self._seed)
         self._history = Ledger(self._decisions, self._contexts, outcome)
         if not observed:
@@ -170,11 +153,10 @@ class Optimizer:
             spare = n if self._choose_context else 1
             ball, contexts = self._ball(spare=spare) if guided or self._choose_context else (None, [])
             unfinished = self._unfinished()
-            rule: Rule = (
-                Guided.after(unfinished, self._belief(ball))
-                if guided and ball
-                else SpaceFilling(self._blind_candidates(n), ball)
-            )
+            if guided and ball:
+                rule: Rule = Guided.after(unfinished, self._belief(ball))
+            else:
+                rule = SpaceFilling(self._blind_candidates(n), ball)
             picks = fill_batch(n, rule, unfinished, ball if self._choose_context else None)
         return [self._decisions.decode(x[None])[0] | ({} if c is None else contexts[c]) for x, c in picks]
 
@@ -192,8 +174,7 @@ class Optimizer:
         """Return the figures that ``recommend`` gives for its own choice, for any decision."""
         row = self._decisions.check(decision)
         with self._seeded(self._results()):
-            ball, contexts = self._ball()
-            return assess(self._belief(ball), self._encode([row])[0], row, ball, contexts)
+            return assess(self._belief(self._ball(spare=1)[0]), self._encode([row])[0], row, *self._ball())
 
     def sweep(
         self, decisions: Sequence[Mapping[str, Any]] | None = None, radii: Sequence[float] | None = None
@@ -218,10 +199,7 @@ class Optimizer:
 
     @contextmanager
     def _seeded(self, rows: list[Row]) -> Iterator[None]:
-        with (
-            seeded(derive_seed(self._seed, len(rows)), self._device),
-            torch.inference_mode(False),
-        ):  # fits need gradients
+        with seeded(derive_seed(self._seed, len(rows)), self._device), torch.inference_mode(False):  # for gradients
             yield
 
     def _encode(self, rows: list[Row]) -> Tensor:
@@ -239,7 +217,7 @@ class Optimizer:
         failed = self._encode(self._history.failed)
         return Belief(self._domain, self._method, surrogate, ball, failed, surrogate.model, inputs)
 
-    def _ball(self, radius: float | None = None, spare: int | None = None) -> tuple[PhiBall, list[Row]]:
+    def _ball(self, radius: float | None = None, spare: int | None = None) -> tuple[AmbiguitySet, list[Row]]:
         """Return the ball for the rows told so far, and its contexts in plain form.
 
         A search may need only ``spare`` of the levels that no row has, since the model cannot tell these apart.
@@ -249,11 +227,8 @@ class Optimizer:
         return PhiBall(contexts, self._divergence, radius, reference.weights), [dict(row) for row in reference.rows]
 
     def _weighted_contexts(self, spare: int | None, radius: float | None = None) -> tuple[WeightedContexts, float]:
-        reference, history = self._reference, self._history
-        if not isinstance(reference, WeightedContexts):
-            observed = [row for row in history.rows if self._contexts.covers(row)]
-            reference = observed_contexts(reference, observed, self._contexts, self._n_contexts, self._seed)
-        reference, count = reference.with_missing_levels(self._contexts, history.rows, spare)
+        history = self._history
+        reference, count = self._reference.after(history.rows).with_missing_levels(self._contexts, history.rows, spare)
         if radius is None:
             possible = self._contexts.size if reference.samples and self._contexts.size < math.inf else count
             step = max(len(history.finished), 1)

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Independent, MultivariateNormal
+from torch.distributions import Distribution
 from torch.quasirandom import SobolEngine
 
-from phidro.divergences import normalize_weights
+from phidro.design.model.quasi_random import from_uniform
+from phidro.divergences.solve import normalize_weights
 from phidro.seeding import seeded
 from phidro.space import Row, Space
 from phidro.space.parameters import Categorical, Integer, Parameter, Real
 
-GivenReference = (
-    Sequence[Mapping[str, Any]] | Sequence[tuple[Mapping[str, Any], float]] | Distribution | Mapping[str, Distribution]
-)
+Context = Mapping[str, Any]
+GivenReference = Sequence[Context] | Sequence[tuple[Context, float]] | Distribution | Mapping[str, Distribution]
 _MOST_CLIPPED = 0.25  # beyond this share, a wrong unit is likelier than a tail
 
 
@@ -102,16 +102,27 @@ def given_contexts(reference: GivenReference, space: Space, n: int, seed: int) -
     return _tally(rows, normalize_weights(weights, len(rows), torch.device("cpu")).tolist(), space, None)
 
 
-def observed_contexts(
-    reference: ObservedReference, rows: list[Row], space: Space, n: int, seed: int
-) -> WeightedContexts:
-    """Return the reference that the observed contexts, oldest first, amount to."""
-    if not rows:
-        raise ValueError("No context has been observed yet, so there is no reference; tell an experiment first.")
-    if isinstance(reference, SlidingWindow):
-        rows = rows[-reference.size :]
-    drawn = _smooth(rows, space, reference.bandwidth, n, seed) if isinstance(reference, KernelDensity) else rows
-    return _tally(drawn, [1.0] * len(drawn), space, len(rows))
+class Reference:
+    """A study's setting for its reference, checked. ``n`` samples stand for a continuous one."""
+
+    def __init__(self, setting: GivenReference | ObservedReference, space: Space, n: int, seed: int) -> None:
+        if isinstance(setting, str):
+            raise ValueError(f"reference is {setting!r}; to observe it, give None, SlidingWindow or KernelDensity.")
+        if isinstance(setting, KernelDensity) and space.size < torch.inf:
+            raise ValueError("A kernel density needs a real context; use the observed contexts as they are.")
+        self.setting, self.space, self.n, self.seed = setting, space, n, seed
+        self.given = None if isinstance(setting, ObservedReference) else given_contexts(setting, space, n, seed)
+
+    def after(self, rows: list[Row]) -> WeightedContexts:
+        """Return the contexts and their weights once the study has these rows, oldest first."""
+        if self.given is not None:
+            return self.given
+        if not (drawn := [row for row in rows if self.space.covers(row)]):
+            raise ValueError("No context has been observed yet, so there is no reference; tell an experiment first.")
+        drawn = rows = drawn[-self.setting.size :] if isinstance(self.setting, SlidingWindow) else drawn
+        if isinstance(self.setting, KernelDensity):
+            drawn = _smooth(rows, self.space, self.setting.bandwidth, self.n, self.seed)
+        return _tally(drawn, [1.0] * len(drawn), self.space, len(rows))
 
 
 def _smooth(rows: list[Row], space: Space, bandwidth: float | None, n: int, seed: int) -> list[Row]:
@@ -127,10 +138,8 @@ def _smooth(rows: list[Row], space: Space, bandwidth: float | None, n: int, seed
     # The ranges stretch to take in any observation that lies outside them.
     low, high = points.amin(0).clamp(max=0), points.amax(0).clamp(min=1)
     moved = (points.repeat_interleave(copies, 0) + noise).clamp(low, high)
-    return [
-        {**rows[i // copies], **{name: kinds[name].at(share) for name, share in zip(kinds, point, strict=True)}}
-        for i, point in enumerate(moved.tolist())
-    ]
+    values = ({name: kinds[name].at(share) for name, share in zip(kinds, p, strict=True)} for p in moved.tolist())
+    return [rows[i // copies] | its for i, its in enumerate(values)]
 
 
 def _tally(rows: list[Row], weights: list[float], space: Space, samples: int | None) -> WeightedContexts:
@@ -161,11 +170,8 @@ def sample_contexts(
             f"The reference gives {sum(widths)} numbers per sample, but there are {len(space.parameters)} contexts."
         )
     draws, weights = _enumerate(parts, n) or (_draw(parts, widths, n, seed), torch.ones(n, dtype=torch.float64))
-    columns = {
-        name: _as_values(name, kind, column, weights)
-        for (name, kind), column in zip(space.parameters.items(), draws.T, strict=True)
-    }
-    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)], weights.tolist()
+    columns = [_as_values(*named, its, weights) for named, its in zip(space.parameters.items(), draws.T, strict=True)]
+    return [dict(zip(space.parameters, row, strict=True)) for row in zip(*columns, strict=True)], weights.tolist()
 
 
 def _enumerate(parts: Sequence[Distribution], most: int) -> tuple[Tensor, Tensor] | None:
@@ -185,21 +191,9 @@ def _draw(parts: Sequence[Distribution], widths: list[int], n: int, seed: int) -
     columns = []
     with seeded(seed), torch.no_grad():
         for part, levels in zip(parts, uniform.split(widths, -1), strict=True):
-            try:
-                draws = _quantiles(part, levels.reshape(n, *part.batch_shape, *part.event_shape))
-            except NotImplementedError:
-                draws = part.sample((n,))
-            columns.append(draws.reshape(n, -1).double().cpu())
+            draws = from_uniform(part, levels.reshape(n, *part.batch_shape, *part.event_shape).to(part.sample().device))
+            columns.append((part.sample((n,)) if draws is None else draws).reshape(n, -1).double().cpu())
     return torch.cat(columns, -1)
-
-
-def _quantiles(distribution: Distribution, levels: Tensor) -> Tensor:
-    if isinstance(distribution, Independent):
-        return _quantiles(distribution.base_dist, levels)
-    if isinstance(distribution, MultivariateNormal):
-        normal = torch.special.ndtri(levels).to(distribution.loc)
-        return distribution.loc + (distribution.scale_tril @ normal[..., None])[..., 0]
-    return distribution.icdf(levels.to(distribution.sample().device))
 
 
 def _as_values(name: str, kind: Parameter, draws: Tensor, weights: Tensor) -> list:

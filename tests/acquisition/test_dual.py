@@ -102,3 +102,16 @@ def test_a_constraint_and_a_fixed_feature_hold_together():
 def test_bad_requests_say_what_to_change(options, message):
     with pytest.raises(ValueError, match=message):
         phidro.optimize_dual_acqf(dual_of(), **{"bounds": BOUNDS, **options})
+
+
+@pytest.mark.parametrize("method", ["scipy", "adam"])
+def test_the_ascent_maximises_the_forward_of_a_subclass(method):
+    class Tethered(phidro.DualUpperConfidenceBound):
+        def forward(self, X):
+            return super().forward(X) - 1e3 * (X[..., 0, :2] - 0.9).square().sum(-1) + 100
+
+    torch.manual_seed(0)
+    dual = Tethered(make_gp(), phidro.PhiBall(CONTEXTS, "kl", 0.3))
+    x, value = phidro.optimize_dual_acqf(dual, BOUNDS, method=method)
+    assert x.tolist() == [pytest.approx([0.9, 0.9], abs=0.01)]
+    assert value.item() == pytest.approx((dual.exact(x) - 1e3 * (x - 0.9).square().sum() + 100).item())

@@ -8,7 +8,8 @@ import torch
 
 from benchmarks import radius_coverage as benchmark
 from phidro import CoverDistribution, CoverValue, DecayingRadius, Divergence, PaperSchedule, worst_case
-from phidro.ambiguity import ConstantRadius, as_radius_rule, coverage
+from phidro.ambiguity import as_radius_rule, coverage
+from phidro.ambiguity.radius import ConstantRadius
 from phidro.divergences import as_divergence
 
 

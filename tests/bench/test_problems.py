@@ -16,7 +16,7 @@ from phidro.space import Space
 
 
 def skip_without_data(problem):
-    name = getattr(data, problem.upper()).url.rpartition("/")[2]
+    name = getattr(problems, problem.upper()).url.rpartition("/")[2]
     if not Path(os.environ.get("PHIDRO_DATA_DIR", "no such folder"), name).exists():
         pytest.skip(f"needs {name} in PHIDRO_DATA_DIR")
 

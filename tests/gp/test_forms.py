@@ -94,24 +94,24 @@ MODELS = {
 }
 
 
-def assert_matches_posterior(model, route, x, contexts, tolerance):
+def assert_matches_posterior(model, gp, x, contexts, tolerance):
     x = x.clone().requires_grad_()
-    mean, variance = route.marginals(x)
+    mean, variance = gp.marginals(x)
     mixture = rand(len(x), len(contexts), seed=3) / len(contexts)
     expected_mean, expected_sd = plain_marginals(model, x, contexts)
-    for actual, expected in [(mean, expected_mean), (route.mean(x), expected_mean), (variance.sqrt(), expected_sd)]:
+    for actual, expected in [(mean, expected_mean), (gp.mean(x), expected_mean), (variance.sqrt(), expected_sd)]:
         torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
         gradients = [torch.autograd.grad((each * mixture).sum(), x, retain_graph=True) for each in (actual, expected)]
         torch.testing.assert_close(*gradients, atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_each_route_matches_the_posterior_in_value_and_gradient(name):
-    expected_route, build = MODELS[name]
+def test_each_form_matches_the_posterior_in_value_and_gradient(name):
+    expected_form, build = MODELS[name]
     model, x = build(), rand(5, 2, seed=1)
-    route = bind(model, Layout.of(x, CONTEXTS))
-    assert type(route) is expected_route
-    assert_matches_posterior(model, route, x, CONTEXTS, tolerance=1e-6 * 0.3)  # outcomes have a deviation above 0.3
+    gp = bind(model, Layout.of(x, CONTEXTS))
+    assert type(gp) is expected_form
+    assert_matches_posterior(model, gp, x, CONTEXTS, tolerance=1e-6 * 0.3)  # outcomes have a deviation above 0.3
 
 
 @pytest.mark.parametrize("name", ["scale_kernel", "near_duplicates", "short", "matern_5/2", "matern_3/2", "warp"])

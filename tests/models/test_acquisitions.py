@@ -104,7 +104,7 @@ def test_contexts_in_thousands_give_the_same_optimum_under_normalize():
     assert maximiser(acquisition).item() == pytest.approx(ROBUST_OPTIMUM, abs=0.02)
 
 
-def test_the_general_route_finds_the_robust_optimum_with_a_sampler_of_the_users():
+def test_a_cholesky_sampler_finds_the_robust_optimum_with_a_sampler_of_the_users():
     model = known_gp(bowl)
     model.__class__ = type("Unrecognised", (type(model),), {})
     acquisition = ACQUISITIONS["qLogNEI"](robust(model, BALL), sampler=SobolQMCNormalSampler(torch.Size([64])))

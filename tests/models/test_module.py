@@ -135,8 +135,10 @@ def test_a_first_call_in_inference_mode_does_not_spoil_later_gradients(name):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
-def test_noisy_improvement_at_100_points_and_512_contexts_takes_under_2_gb():
-    script = "import sys; sys.path += ['benchmarks']; import speed_nei as s; print(s.peak_memory('robust', 512, 'cpu'))"
+@pytest.mark.parametrize(("kind", "n"), [("rbf", 512), ("Matérn", 256), ("mixed", 256)])
+def test_noisy_improvement_in_hundreds_of_contexts_takes_under_2_gb(kind, n):
+    script = "import sys; sys.path += ['benchmarks']; from speed_nei import peak_memory; "
+    script += f"print(peak_memory('robust', {n}, 'cpu', {kind!a}))"
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[2], text=True)
     assert float(printed.split(" GB")[0]) < 2
 

@@ -70,7 +70,7 @@ def test_the_mean_and_covariance_across_rows_are_those_of_the_model(name, n_shar
 
 
 @pytest.mark.parametrize(("n_contexts", "d_c", "noise"), [(1, 1, 1e-3), (60, 1, 1e-4), (30, 3, 1e-4), (80, 2, 1e-1)])
-def test_the_product_route_errs_by_under_1e_8_of_the_prior_variance(n_contexts, d_c, noise):
+def test_the_product_form_errs_by_under_1e_8_of_the_prior_variance(n_contexts, d_c, noise):
     model, contexts = make_gp(d=1 + d_c, n=30, noise=noise), 1.4 * rand(n_contexts, d_c, seed=1) - 0.2
     x = torch.cat([model.train_inputs[0][:3, :1], rand(3, 1, seed=2), tensor([[1.5], [1.5]])])
     for weights in torch.eye(n_contexts, dtype=torch.float64)[[0, -1]]:
@@ -79,7 +79,7 @@ def test_the_product_route_errs_by_under_1e_8_of_the_prior_variance(n_contexts, 
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-8 * model.outcome_transform.stdvs.item() ** 2)
 
 
-def test_the_general_route_errs_by_1e_6_of_the_posterior_variance():
+def test_a_cholesky_sample_errs_by_1e_6_of_the_posterior_variance():
     model, x = make_gp(covar_module=MaternKernel()), rand(3, 2, seed=2)
     ball = phidro.PhiBall(rand(60, 1, seed=1), "kl", 0, torch.eye(60)[-1])
     actual, expected = linear_moments(robust(model, ball), x)[1], exact_moments(model, x, ball)[1]

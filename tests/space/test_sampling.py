@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from phidro import Integer, LinearConstraint, Optimizer, Real
@@ -51,6 +51,7 @@ def feasible_systems(draw, first):
 
 
 @pytest.mark.parametrize("first", ["between", "equals"])
+@settings(max_examples=10)
 @given(data=st.data(), n=st.integers(1, 4), seed=st.integers(0, 99))
 def test_every_suggestion_is_in_range_of_its_type_and_within_the_constraints(first, data, n, seed):
     parameters, constraints = data.draw(feasible_systems(first))

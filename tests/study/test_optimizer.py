@@ -1,11 +1,13 @@
 import math
 import random
+import threading
 
 import numpy as np
 import pytest
 import torch
 from botorch.exceptions import ModelFittingError
 from botorch.models import ModelListGP
+from botorch.models.model import Model
 
 import phidro
 from phidro import Categorical, Integer, Method, Optimizer, Real
@@ -245,12 +247,59 @@ def test_the_default_acquisition_gives_the_same_suggestion_for_a_gp_inside_anoth
     assert unfitted(lambda *data: ModelListGP(default_gp(*data))) == pytest.approx(unfitted(default_gp), abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    "method", [Method(), Method(acquisition=phidro.DualUpperConfidenceBound)], ids=["bound", "dual"]
-)
-def test_a_mixed_search_agrees_on_a_scipy_whose_restarts_botorch_cannot_run_in_step(method, monkeypatch):
-    optimizer = make(parameters={"x": Real(0, 1), "k": Categorical(["a", "b"])}, method=method)
-    optimizer.tell([row | {"k": k, "y": row["y"] + (k == "b")} for k in "ab" for row in grid_rows()[::2]])
-    [in_step] = optimizer.ask()
-    monkeypatch.setattr("botorch.generation.gen.get_reasons_against_fast_path", lambda **_: ["an unknown SciPy"])
-    assert optimizer.ask() == [{"x": pytest.approx(in_step["x"], abs=1e-3), "k": in_step["k"]}]
+def test_a_model_that_cannot_condition_itself_gives_the_same_batch():
+    class Plain(Model):
+        num_outputs = 1
+
+        def __init__(self, *data):
+            super().__init__()
+            self.gp = default_gp(*data)
+
+        def posterior(self, X, **options):
+            return self.gp.posterior(X, **options)
+
+    def batch(model):
+        optimizer = make(
+            method=Method(model=model, fit=lambda model: None, acquisition=phidro.RobustUpperConfidenceBound)
+        )
+        optimizer.tell(grid_rows()[::7])
+        return [row["x"] for row in optimizer.ask(3)]
+
+    assert batch(Plain) == pytest.approx(batch(default_gp), abs=1e-3)
+
+
+@pytest.mark.parametrize("base", [phidro.RobustUpperConfidenceBound, phidro.DualUpperConfidenceBound])
+def test_the_search_maximises_the_forward_of_a_subclass(base):
+    class Tethered(base):
+        def forward(self, X):
+            return super().forward(X) - 1e4 * (X[..., 0, 0] - 0.4).square()
+
+    optimizer = make(method=Method(acquisition=Tethered))
+    optimizer.tell(grid_rows())
+    assert optimizer.ask()[0]["x"] == pytest.approx(0.4, abs=2e-3)
+
+
+def test_an_error_in_the_score_reaches_the_caller_and_leaves_no_thread():
+    class Failing(phidro.RobustPosteriorMean):
+        def score(self, gp, x):
+            if x.requires_grad:
+                raise ArithmeticError("no gradient here")
+            return super().score(gp, x)
+
+    optimizer, threads = make(method=Method(acquisition=Failing)), threading.active_count()
+    optimizer.tell(grid_rows())
+    with pytest.raises(ArithmeticError, match="no gradient here"):
+        optimizer.ask()
+    assert threading.active_count() == threads
+
+
+@pytest.mark.parametrize("divergence", ["chi2", "tv", "hellinger"])
+def test_one_untried_level_stands_for_all_of_them(divergence):
+    results = []
+    for model in (default_gp, lambda *data: default_gp(*data)):  # only the default is known to see them alike
+        contexts = {"c": Real(0, 1), "site": Categorical(range(9))}
+        optimizer = make(contexts=contexts, divergence=divergence, radius=0.3, method=Method(model=model))
+        optimizer.tell([row | {"site": i % 2, "y": row["y"] + i % 2 * row["x"]} for i, row in enumerate(grid_rows())])
+        best = optimizer.recommend()
+        results.append([optimizer.ask()[0]["x"], best.parameters["x"], best.value, *best.weights])
+    assert results[0] == pytest.approx(results[1], abs=1e-3)

@@ -4,7 +4,7 @@ from torch import distributions
 
 from phidro import Categorical, Integer, KernelDensity, Real, SlidingWindow
 from phidro.space import Space
-from phidro.study.reference import given_contexts, observed_contexts
+from phidro.study.reference import Reference, given_contexts
 
 ONE, TWO = Space({"c": Real(0, 10)}), Space({"c": Real(0, 10), "d": Real(0, 10)})
 
@@ -67,20 +67,20 @@ def test_a_bad_reference_says_what_to_change(reference, message):
 
 def test_observed_contexts_are_counted_and_a_window_forgets_the_oldest():
     rows = [{"c": c} for c in (1, 2, 2, 12)]
-    assert observed_contexts(None, rows, ONE, 8, 0).weights == [1, 2, 1]
-    window = observed_contexts(SlidingWindow(2), rows, ONE, 8, 0)
+    assert Reference(None, ONE, 8, 0).after(rows).weights == [1, 2, 1]
+    window = Reference(SlidingWindow(2), ONE, 8, 0).after(rows)
     assert (window.rows, window.weights, window.samples) == (rows[2:], [1, 1], 2)
 
 
 def test_a_level_never_observed_is_a_context_of_zero_weight():
     space = Space({"k": Categorical(["a", "b"])})
-    reference, count = observed_contexts(None, [{"k": "a"}, {"k": "a"}], space, 8, 0).with_missing_levels(space)
+    reference, count = Reference(None, space, 8, 0).after([{"k": "a"}, {"k": "a"}]).with_missing_levels(space)
     assert (reference.rows, reference.weights, count) == ([{"k": "a"}, {"k": "b"}], [2, 0], 2)
 
 
 def test_a_density_estimate_keeps_the_mean_and_adds_the_bandwidth_to_the_variance():
-    reference = observed_contexts(KernelDensity(0.5), [{"c": 4.0}, {"c": 6.0}], ONE, 1024, 0)
+    reference = Reference(KernelDensity(0.5), ONE, 1024, 0).after([{"c": 4.0}, {"c": 6.0}])
     assert [part.item() for part in moments(reference)] == pytest.approx([5, 1.25], abs=0.01)
     assert reference.samples == 2
-    beyond = observed_contexts(KernelDensity(), [{"c": 9.0}, {"c": 12.0}], ONE, 64, 0)
+    beyond = Reference(KernelDensity(), ONE, 64, 0).after([{"c": 9.0}, {"c": 12.0}])
     assert max(row["c"] for row in beyond.rows) == pytest.approx(12)

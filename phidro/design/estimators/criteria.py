@@ -8,17 +8,11 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from phidro.design.estimators import nested
 from phidro.design.estimators.estimate import Bracket, Estimate, Samples, estimate
-from phidro.design.estimators.nested import (
-    Trials,
-    average_posteriors,
-    infer,
-    infer_listed,
-    listed_outcomes,
-    sample_weights,
-)
+from phidro.design.estimators.importance import Posteriors
+from phidro.design.estimators.nested import Trials
 from phidro.design.estimators.nuisance import factorize, nuisance_posteriors
-from phidro.design.estimators.weighing import Posteriors
 from phidro.design.model.likelihood import DesignModel, Likelihood
 from phidro.design.model.quasi_random import sobol
 from phidro.divergences import Divergence, WorstCase, worst_case
@@ -55,7 +49,7 @@ def expected_information_gain(
         model = factorize(model, wanted, nuisance)
 
     def gain(model: DesignModel, trials: Trials) -> Bracket:
-        total, gap = _information(*average_posteriors(model, trials))
+        total, gap = _information(*nested.average_posteriors(model, trials))
         if not nuisance:
             return Bracket(total, torch.zeros_like(gap), gap)
         # The chain rule: I(target; y) = I(theta; y) - I(nuisance; y | target).
@@ -83,7 +77,7 @@ def expected_posterior_variance(
     wanted = _indices(target, model.prior.size)
 
     def variance(model: DesignModel, trials: Trials) -> Bracket:
-        weights, own, other = average_posteriors(model, trials)
+        weights, own, other = nested.average_posteriors(model, trials)
         # No guess beats the posterior mean, so the squared error of the other sample's mean is an upper bound.
         spread, excess = (weights[:, None] @ part[..., wanted] for part in (own.variance, (own.mean - other.mean) ** 2))
         return Bracket(spread[:, 0], torch.zeros_like(spread[:, 0]), excess[:, 0])
@@ -116,7 +110,7 @@ def worst_case_expected_gain(
         listed_prior = trials.other is trials.own
         adversary = partial(worst_case, divergence=divergence, radius=radius)
         solve = partial(adversary, weights=trials.log_weights.exp()) if listed_prior else adversary
-        if (y := listed_outcomes(model, trials)) is not None:
+        if (y := nested.listed_outcomes(model, trials)) is not None:
             gains, excess = _summed_gains(model, trials, y)
             result, optimism = solve(gains), gains.new_zeros(())
         else:
@@ -150,7 +144,7 @@ def _indices(target: Sequence[int] | None, size: int) -> list[int]:
 
 def _summed_gains(model: DesignModel, trials: Trials, y: Tensor) -> tuple[Tensor, Tensor]:
     """Return D (c, m) at the own sample, summed over every outcome, and how much the other sample would add to it."""
-    own, other = infer_listed(model, trials, y)
+    own, other = nested.infer_listed(model, trials, y)
     evidence = torch.stack([own.log_evidence, other.log_evidence.detach()], 1).clamp(min=_LOG_TINY)
     gains = evidence.new_zeros(())
     for table in model.log_likelihood_table(y, trials.own, trials.design):
@@ -177,9 +171,9 @@ def _sampled_gains(model: DesignModel, trials: Trials, theta: Tensor) -> tuple[T
         unshared = sobol(c * n, 2 * pairs, size).view(c, 1, n, 2 * pairs, size)
         noise = torch.cat([torch.cat([shared, 1 - shared], 3), unshared], 1)
     y, log_likelihood = model.simulate(truth, trials.design[:, None], noise)
-    own, other = infer(model, trials._replace(truth=truth), y)
+    own, other = nested.infer(model, trials._replace(truth=truth), y)
     evidence = own.log_evidence.clamp(min=log_likelihood.detach() + _LOG_TINY)  # a listed theta may have weight 0
-    weights = sample_weights(y, log_likelihood.view(shape))
+    weights = nested.sample_weights(y, log_likelihood.view(shape))
     gains = (weights * (log_likelihood - evidence).view(shape)).sum(-1)[:, :2]
     information = (weights * own.information.view(shape)).sum(-1)[:, 2:]
     halves = gains + (information - gains) @ trials.log_weights[:n].softmax(0).unsqueeze(-1)

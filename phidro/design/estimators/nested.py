@@ -12,8 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from phidro.design.estimators.importance import narrow_posteriors
-from phidro.design.estimators.weighing import Posteriors, weigh
+from phidro.design.estimators.importance import Posteriors, narrow_posteriors, weigh
 from phidro.design.model.densities import finite_support
 from phidro.design.model.likelihood import DesignModel
 

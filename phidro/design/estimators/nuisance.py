@@ -6,19 +6,11 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.distributions import (
-    ComposeTransform,
-    Distribution,
-    Independent,
-    LowRankMultivariateNormal,
-    MultivariateNormal,
-    Normal,
-    TransformedDistribution,
-    constraints,
-)
+from torch import distributions as dist
+from torch.distributions import Distribution, constraints
 
+from phidro.design.estimators.importance import Posteriors
 from phidro.design.estimators.nested import Trials, infer, sample_weights
-from phidro.design.estimators.weighing import Posteriors
 from phidro.design.model.densities import declared_support, log_density
 from phidro.design.model.likelihood import BLOCK, DesignModel
 from phidro.design.model.prior import VectorPrior
@@ -27,16 +19,16 @@ from phidro.design.model.prior import VectorPrior
 def factorize(model: DesignModel, target: list[int], nuisance: list[int]) -> DesignModel:
     """Return an equivalent model with independent parameters, whose target entries determine the original ones."""
     prior = model.prior.distribution
-    if isinstance(prior, Independent):
+    if isinstance(prior, dist.Independent):
         return model
-    if isinstance(prior, MultivariateNormal | LowRankMultivariateNormal):
+    if isinstance(prior, dist.MultivariateNormal | dist.LowRankMultivariateNormal):
         order = torch.tensor(target + nuisance)
         back = order.argsort()
         root = torch.linalg.cholesky(prior.covariance_matrix[order][:, order])[back][:, back]
-        white = Normal(torch.zeros_like(prior.mean), 1.0)
+        white = dist.Normal(torch.zeros_like(prior.mean), 1.0)
         return DesignModel(white, lambda z, design: model.likelihood(prior.mean + z @ root.mT.to(z), design))
-    if isinstance(prior, TransformedDistribution):
-        transform = ComposeTransform(prior.transforms)
+    if isinstance(prior, dist.TransformedDistribution):
+        transform = dist.ComposeTransform(prior.transforms)
         if transform.bijective and transform.domain.event_dim == 0:
             base = DesignModel(prior.base_dist, lambda z, design: model.likelihood(transform(z), design))
             return factorize(base, target, nuisance)

@@ -8,18 +8,8 @@ from itertools import product
 
 import torch
 from torch import Tensor
-from torch.distributions import (
-    Bernoulli,
-    Binomial,
-    Categorical,
-    ComposeTransform,
-    Distribution,
-    Independent,
-    Multinomial,
-    Normal,
-    TransformedDistribution,
-    constraints,
-)
+from torch import distributions as dist
+from torch.distributions import Distribution, constraints
 from torch.nn.functional import softplus
 
 # The matrix product cancels terms of this size, and so keeps the log-density to 1e-6 in float64.
@@ -28,7 +18,7 @@ _LARGEST_TERM = 1e10
 
 def innermost(distribution: Distribution) -> Distribution:
     """Strip every `Independent` wrapper."""
-    return innermost(distribution.base_dist) if type(distribution) is Independent else distribution
+    return innermost(distribution.base_dist) if type(distribution) is dist.Independent else distribution
 
 
 def declared_support(distribution: Distribution) -> constraints.Constraint:
@@ -45,18 +35,18 @@ def contains(distribution: Distribution, value: Tensor) -> Tensor:
     """Return whether each value (..., *event_shape) is possible; broadcasts against the batch shape."""
     base, support = innermost(distribution), declared_support(distribution)
     inside = _all_last(support.check(value), len(base.event_shape) - support.event_dim)
-    if isinstance(base, TransformedDistribution) and declared_support(base.base_dist) is not constraints.real:
+    if isinstance(base, dist.TransformedDistribution) and declared_support(base.base_dist) is not constraints.real:
         # torch declares the codomain of the last transform, so a shifted exponential claims the whole line.
-        below = contains(base.base_dist, ComposeTransform(base.transforms).inv(value))
+        below = contains(base.base_dist, dist.ComposeTransform(base.transforms).inv(value))
         inside = inside & _all_last(below, len(base.event_shape) - len(base.base_dist.event_shape))
     # torch clamps probabilities away from 0 and 1, which would make an impossible count merely unlikely.
-    elif isinstance(base, Bernoulli | Binomial) and "probs" in vars(base):
+    elif isinstance(base, dist.Bernoulli | dist.Binomial) and "probs" in vars(base):
         trials = getattr(base, "total_count", 1)
         inside = inside & ((base.probs > 0) | (value == 0)) & ((base.probs < 1) | (value == trials))
-    elif isinstance(base, Categorical) and "probs" in vars(base) and not base.probs.all():
+    elif isinstance(base, dist.Categorical) and "probs" in vars(base) and not base.probs.all():
         chosen = value.unsqueeze(-1) == torch.arange(base.probs.shape[-1], device=value.device)
         inside = inside & (chosen & (base.probs > 0)).any(-1)
-    elif isinstance(base, Multinomial):  # torch accepts any smaller total
+    elif isinstance(base, dist.Multinomial):  # torch accepts any smaller total
         inside = inside & (value.sum(-1) == base.total_count)
     return _all_last(inside, len(distribution.event_shape) - len(base.event_shape))
 
@@ -67,7 +57,7 @@ def finite_support(distribution: Distribution, example: Tensor, limit: int) -> T
     example is one draw; it gives the dtype and device.
     """
     base, support, event = innermost(distribution), declared_support(distribution), distribution.event_shape
-    if isinstance(distribution, Multinomial) and (distribution.total_count + 1) ** (event.numel() - 1) <= limit:
+    if isinstance(distribution, dist.Multinomial) and (distribution.total_count + 1) ** (event.numel() - 1) <= limit:
         total = distribution.total_count
         counts = [(*some, total - sum(some)) for some in product(range(total + 1), repeat=event.numel() - 1)]
         return example.new_tensor([row for row in counts if row[-1] >= 0])
@@ -95,7 +85,7 @@ def _all_last(mask: Tensor, dims: int) -> Tensor:
 def log_density(distribution: Distribution, value: Tensor) -> Tensor:
     """Return `log_prob`, but -inf outside the support, where torch raises an error or returns nonsense."""
     inside, base = contains(distribution, value), innermost(distribution)
-    if isinstance(base, Categorical):  # its values are used as indices
+    if isinstance(base, dist.Categorical):  # its values are used as indices
         value = value.clamp(0, base.param_shape[-1] - 1)
     log_prob = _unvalidated(distribution).log_prob(value)
     return log_prob if inside.all() else log_prob.where(inside, -torch.inf)
@@ -112,7 +102,7 @@ def log_density_table(distribution: Distribution) -> Callable[[Tensor], Tensor] 
     def columns(parameter: Tensor) -> Tensor:
         return parameter.reshape(c, m, -1).double()
 
-    if type(base) is Normal:
+    if type(base) is dist.Normal:
         loc, scale = columns(base.loc), columns(base.scale)
         centre = loc[:, :1].detach()
         standard = (loc - centre) / scale
@@ -122,9 +112,9 @@ def log_density_table(distribution: Distribution) -> Callable[[Tensor], Tensor] 
         def statistics(y: Tensor) -> list[Tensor]:
             return [y - centre, (y - centre).square()]
 
-    elif type(base) is Binomial or type(base) is Bernoulli:
+    elif type(base) is dist.Binomial or type(base) is dist.Bernoulli:
         logits = columns(base.logits)
-        trials = columns(base.total_count) if isinstance(base, Binomial) else torch.ones_like(logits)
+        trials = columns(base.total_count) if isinstance(base, dist.Binomial) else torch.ones_like(logits)
         if (trials != trials[:, :1]).any():
             return None
         constant = ((trials[:, :1] + 1).lgamma() - trials * softplus(logits, threshold=40)).sum(-1, keepdim=True)
@@ -135,7 +125,7 @@ def log_density_table(distribution: Distribution) -> Callable[[Tensor], Tensor] 
             factorials = (y + 1).lgamma() + (failures.clamp(min=0) + 1).lgamma()
             return [y, factorials.where(failures >= 0, _LARGEST_TERM).sum(-1, keepdim=True)]
 
-    elif type(base) is Multinomial and base is distribution:
+    elif type(base) is dist.Multinomial and base is distribution:
         constant = base.logits.new_zeros(c, m, 1, dtype=torch.float64)
         natural = torch.cat([columns(base.logits).clamp(min=-_LARGEST_TERM), constant + 1, constant], -1)
 

@@ -79,9 +79,7 @@ class VectorPrior:
             raise ValueError(f"prior draws have shape {tuple(shape)}; flatten the parameters into one vector (p,).")
         self.distribution = Independent(distribution, 1) if distribution.batch_shape else distribution
         self.size = shape.numel()
-        self.independent = self.size == 1 or (
-            isinstance(self.distribution, Independent) and not innermost(self.distribution).event_shape
-        )
+        self.independent = self.size == 1 or not innermost(self.distribution).event_shape
         with seeded(0):
             self.example = self.sample(1)[0]
 

@@ -76,9 +76,8 @@ class GreedyPolicy:
 
     def observation(self, design: Tensor, outcome: Tensor) -> Observation:
         """Check a design and an outcome, given as tensors, lists or numbers, and pair them."""
-        return Observation(
-            _like(self._example.design, design, "design"), _like(self._example.outcome, outcome, "outcome")
-        )
+        example = self._example
+        return Observation(_like(example.design, design, "design"), _like(example.outcome, outcome, "outcome"))
 
     def _has_seen(self, step: int, pair: tuple[Tensor, Tensor]) -> bool:
         """Whether the latest history had equal tensors at this step."""
@@ -122,16 +121,8 @@ class AdaptiveDesign:
         seed: int = 0,
     ) -> None:
         self.history: History = ()
-        self.policy = GreedyPolicy(
-            prior,
-            likelihood,
-            bounds,
-            candidates=candidates,
-            criterion=criterion,
-            search=search,
-            particles=particles,
-            seed=seed,
-        )
+        options = {"candidates": candidates, "criterion": criterion, "search": search, "particles": particles}
+        self.policy = GreedyPolicy(prior, likelihood, bounds, seed=seed, **options)  # type: ignore[arg-type]
 
     @property
     def posterior(self) -> Particles:
@@ -152,9 +143,7 @@ def _like(example: Tensor, given: Tensor, name: str) -> Tensor:
     """Return a copy of a design or outcome with the example's shape, dtype and device, or say why it cannot be."""
     value = torch.as_tensor(given, dtype=torch.float64, device=example.device).detach()
     if value.shape != example.shape and not value.numel() == example.numel() == 1:
-        raise ValueError(
-            f"The {name} has shape {tuple(value.shape)}, but this model's have shape {tuple(example.shape)}."
-        )
+        raise ValueError(f"The {name} has shape {tuple(value.shape)}, but this model's have {tuple(example.shape)}.")
     if not value.isfinite().all():
         raise ValueError(f"The {name} {value.tolist()} is not finite; leave out an experiment that failed.")
     if not example.is_floating_point() and (value != value.round()).any():

@@ -44,9 +44,7 @@ class ParticlePosterior:
     def as_distribution(self) -> Particles:
         finite = self.model.prior.finite
         order = self.theta[:, 0].argsort()  # evenly spread picks then cover the first parameter evenly
-        return Particles(
-            self.theta[order], self.log_weights[order].softmax(0), sampled=finite is None or finite.sampled
-        )
+        return Particles(self.theta[order], self.log_weights[order].softmax(0), finite is None or finite.sampled)
 
     @torch.no_grad()
     def update(self, observation: Observation) -> "ParticlePosterior":

@@ -10,10 +10,7 @@ from ax.exceptions.core import DataRequiredError
 from ax.generators.torch.botorch_modular.acquisition import Acquisition
 from ax.generators.torch_base import TorchOptConfig
 from botorch.acquisition import AcquisitionFunction, qLogExpectedImprovement, qLogNoisyExpectedImprovement
-from botorch.acquisition.multi_objective.logei import (
-    qLogExpectedHypervolumeImprovement,
-    qLogNoisyExpectedHypervolumeImprovement,
-)
+from botorch.acquisition.multi_objective import logei
 from botorch.acquisition.objective import LinearMCObjective, MCAcquisitionObjective
 from botorch.models.model import Model
 from botorch.utils.multi_objective.hypervolume import infer_reference_point
@@ -76,8 +73,8 @@ class RobustAcquisition(Acquisition):
             if botorch_acqf_class is qLogNoisyExpectedImprovement:
                 botorch_acqf_class = qLogExpectedImprovement
                 botorch_acqf_options = {"best_f": self._reached().max(), **botorch_acqf_options}
-            elif botorch_acqf_class is qLogNoisyExpectedHypervolumeImprovement:
-                botorch_acqf_class = qLogExpectedHypervolumeImprovement
+            elif botorch_acqf_class is logei.qLogNoisyExpectedHypervolumeImprovement:
+                botorch_acqf_class = logei.qLogExpectedHypervolumeImprovement
         return super()._construct_botorch_acquisition(botorch_acqf_class, botorch_acqf_options, model)
 
     def get_botorch_objective_and_transform(self, **kwargs: Any) -> tuple[MCAcquisitionObjective | None, None]:

@@ -17,7 +17,7 @@ from botorch.posteriors import Posterior, TransformedPosterior
 from torch import Tensor
 
 from phidro.ambiguity import AmbiguitySet
-from phidro.models import RobustModel, RobustPosterior
+from phidro.models import RobustModel
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class GoalModel(Model):
         output_indices: list[int] | None = None,
         observation_noise: bool | Tensor = False,
         posterior_transform: PosteriorTransform | None = None,
-    ) -> RobustPosterior:
+    ) -> Posterior:
         if output_indices is not None or posterior_transform is not None:
             raise UnsupportedError("GoalModel takes no output_indices or posterior_transform; use an objective.")
         x = X[..., [dim for dim in range(X.shape[-1]) if dim not in self.context_dims]]

@@ -107,10 +107,8 @@ class RobustNode(GenerationNode):
         if spec._fitted_adapter and spec._fitted_adapter._optimization_config != experiment.optimization_config:
             spec._fitted_adapter = None  # Ax would refit it, but keep the objective that it was made with
         super()._fit(experiment, data, **kwargs)
-        adapter = spec.fitted_adapter
-        adapter.generator.acquisition_class = partial(
-            RobustAcquisition, Goals.read(adapter), *self.ball.encode(adapter)
-        )
+        goals, (ball, context_dims) = Goals.read(spec.fitted_adapter), self.ball.encode(spec.fitted_adapter)
+        spec.fitted_adapter.generator.acquisition_class = partial(RobustAcquisition, goals, ball, context_dims)
 
 
 def _save(node: RobustNode) -> dict[str, Any]:
@@ -174,16 +172,9 @@ def configure_robust_strategy(
 
 def _sobol_node(budget: int, seed: int | None) -> GenerationNode:
     """Hands over once the budget is started and half of it has data, as in Ax's default strategy."""
-    started = MinTrials(
-        budget, NODE_NAME, use_all_trials_in_exp=True, not_in_statuses=[TrialStatus.FAILED, TrialStatus.ABANDONED]
-    )
-    observed = MinTrials(
-        max(budget // 2, 1),
-        NODE_NAME,
-        use_all_trials_in_exp=True,
-        only_in_statuses=[TrialStatus.COMPLETED],
-        count_only_trials_with_data=True,
-    )
+    enough = partial(MinTrials, transition_to=NODE_NAME, use_all_trials_in_exp=True)
+    started = enough(budget, not_in_statuses=[TrialStatus.FAILED, TrialStatus.ABANDONED])
+    observed = enough(max(budget // 2, 1), only_in_statuses=[TrialStatus.COMPLETED], count_only_trials_with_data=True)
     return GenerationNode(
         "Sobol",
         [GeneratorSpec(Generators.SOBOL, generator_kwargs={"seed": seed})],
