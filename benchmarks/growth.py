@@ -21,7 +21,7 @@ SWEEPS = {
     "training points": [20, 200, 2000],
     "candidates": [10, 100, 1000],
 }
-ROUTES = {"RBF (low rank)": True, "Matérn (direct)": False}
+FORMS = {"RBF (product form)": True, "Matérn (dense form)": False}
 
 
 def measure(sizes: dict[str, int], rbf: bool, gradient: bool = True) -> tuple[float, float]:
@@ -44,7 +44,7 @@ def main() -> None:
     panels = figure.subplots(2, 3, sharex="col", sharey="row")
     with context.Pool(1, maxtasksperchild=1) as pool:
         for (top, bottom), (axis, sizes) in zip(panels.T, SWEEPS.items(), strict=True):
-            for label, rbf in ROUTES.items():
+            for label, rbf in FORMS.items():
                 times, peaks = zip(*(pool.apply(measure, (BASE | {axis: n}, rbf)) for n in sizes), strict=True)
                 cells = [f"{n:,}: {1e3 * t:,.1f} ms, {mb:.0f} MB" for n, t, mb in zip(sizes, times, peaks, strict=True)]
                 print(f"{label}, {axis}: {'; '.join(cells)}", flush=True)

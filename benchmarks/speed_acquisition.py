@@ -10,7 +10,7 @@ from botorch.models import SingleTaskGP
 from botorch.optim import optimize_acqf
 from gpytorch.kernels import MaternKernel
 from gpytorch.mlls import ExactMarginalLogLikelihood
-from timing import example_gp, observations, seconds, uniform, with_gradient
+from timing import example_gp, in_turn, observations, seconds, uniform, with_gradient
 from torch import Tensor
 
 import phidro
@@ -54,8 +54,8 @@ def compare_default(kernel: str, d_c: int) -> None:
     acquisition = phidro.Method().acquisition(model, phidro.PhiBall(contexts, "chi2", 0.5))
     started = time.perf_counter()
     with_gradient(acquisition, X)
-    first, ours = time.perf_counter() - started, seconds(partial(with_gradient, acquisition, X), repeats=15)[0]
-    theirs, _ = seconds(partial(with_gradient, MeanOfBounds(model, contexts), X), repeats=3)
+    first = time.perf_counter() - started
+    ours, theirs = in_turn(*(partial(with_gradient, each, X) for each in (acquisition, MeanOfBounds(model, contexts))))
     print(f"| {kernel} | {d_c} | {1e3 * first:.0f} | {1e3 * ours:.1f} | {1e3 * theirs:,.0f} | {theirs / ours:.1f} |")
 
 
@@ -77,7 +77,7 @@ def compare_steps() -> None:
         bounds = torch.tensor([[0.0] * 3, [1.0] * 3], dtype=torch.float64)
         optimize_acqf(MeanOfBounds(model, contexts), bounds, 1, search.num_restarts, search.raw_samples)
 
-    ours, theirs = seconds(ask, repeats=9)[0], seconds(stock_step, repeats=3)[0]
+    ours, theirs = in_turn(ask, stock_step, rounds=12)
     print(
         f"| a whole `ask` with the fit, 256 contexts | {1e3 * ours:.0f} | {1e3 * theirs:,.0f} | {theirs / ours:.1f} | |"
     )

@@ -26,6 +26,12 @@ def seconds(work: Callable[[], Any], repeats: int = 5, device: str = "cpu") -> t
     return min(times[1:]), result
 
 
+def in_turn(*works: Callable[[], Any], rounds: int = 3) -> list[float]:
+    """Return the best time of each, calling them in turn, so that a slow spell of the machine hits all alike."""
+    times = [[seconds(work, repeats=1)[0] for work in works] for _ in range(rounds)]
+    return [min(its) for its in zip(*times, strict=True)]
+
+
 def uniform(*shape: int, seed: int = 0, device: str = "cpu") -> Tensor:
     """Return seeded float64 numbers in [0, 1]."""
     return torch.rand(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(seed)).to(device)

@@ -78,13 +78,13 @@ def weights_derivative(
     """
     if not ((type(divergence) is PowerDivergence or type(divergence) is CressieRead) and divergence.k >= 1):
         return None
-    curvature = (reference * (weights / reference).pow(2 - divergence.k)).where(weights > 0, 0.0)
+    curvature = (weights / reference).pow_(2 - divergence.k).mul_(reference).masked_fill_(weights == 0, 0)
     total = curvature.sum(-1, keepdim=True)
     values, direction = (each - (curvature * each).sum(-1, keepdim=True) / total for each in (values, direction))
     leverage = curvature * values
     slope = (leverage * direction).sum(-1, keepdim=True) / (leverage * values).sum(-1, keepdim=True)
-    derivative = (slope * leverage - curvature * direction) / (divergence.scale * lam[..., None])
-    return derivative.nan_to_num(0.0, 0.0, 0.0)  # where lam is 0, all the weight stays on the minimum
+    derivative = values.mul_(slope).sub_(direction).mul_(curvature).div_(divergence.scale * lam[..., None])
+    return derivative.nan_to_num_(0.0, 0.0, 0.0)  # where lam is 0, all the weight stays on the minimum
 
 
 def _find_tilt(gaps: Tensor, weights: Tensor, k: float, target: float) -> _Tilt:

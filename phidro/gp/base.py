@@ -136,13 +136,12 @@ def constant(compute: Callable[[Any], Value]) -> "cached_property[Value]":
 def whiten(factor: Tensor, cross: Tensor) -> Tensor:
     """Return cross L^-T. Variances through it keep about twice the digits of those through an inverse covariance."""
     rows = cross.flatten(factor.ndim - 2, -2)  # broadcasting would copy L for each batch
-    return torch.linalg.solve_triangular(factor.mT, rows, upper=True, left=False).reshape(cross.shape)
+    return torch.linalg.solve_triangular(factor, rows.mT, upper=False).mT.reshape(cross.shape)  # stays row-major
 
 
 def unwhiten(factor: Tensor, whitened: Tensor) -> Tensor:
     """Return whitened L^-1, which after ``whiten`` is the product with the inverse covariance."""
-    rows = whitened.flatten(0, -2)
-    return torch.linalg.solve_triangular(factor, rows, upper=False, left=False).reshape(whitened.shape)
+    return torch.linalg.solve_triangular(factor.T, whitened.flatten(0, -2).T, upper=True).T.reshape(whitened.shape)
 
 
 def next_rows(factor: Tensor, cross: Tensor, within: Tensor, jitter: float = 0.0) -> Tensor:

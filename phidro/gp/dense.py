@@ -22,6 +22,7 @@ _UNRELATED = 1e6  # a frequency at which the phases of different levels have not
 # Weights' deviations from their mean go through k_c in float32, at twice the speed, if the contexts are many and the
 # sum of the squared weights is small. The error is then under 1e-8 of the prior variance.
 _MANY_CONTEXTS, _DIFFUSE = 1024, 0.01
+_FEW_ROWS = 256  # up to here, a product with L^-T is faster than a triangular solve
 _ROUNDING = 1e-13  # of the prior variance; it keeps a joint covariance positive where the data leave almost none
 
 
@@ -149,13 +150,15 @@ class DenseGP(GaussianGP):
         """Return k vector and |k L^-T|², each ``(B, n)``."""
         factor, moments = self.regression.factor, x.new_zeros(len(x), 2, len(self.contexts))
         slopes = x.new_zeros(*moments.shape, x.shape[-1] * x.requires_grad)
+        inverse = self._inverse_factor if with_variance and len(factor) <= _FEW_ROWS else None
         for rows, span, kernel, parts in self._tiles(x):
             moments[rows, 0, span] = kernel @ vector
             for slope, towards in parts:
                 slopes[rows, 0, span] += slope @ (vector[:, None] * towards)
             if with_variance:
-                whitened = whiten(factor, kernel)
-                solved = unwhiten(factor, whitened) if parts else whitened
+                whitened = solved = whiten(factor, kernel) if inverse is None else kernel @ inverse
+                if parts:
+                    solved = unwhiten(factor, whitened) if inverse is None else whitened @ inverse.T
                 for slope, towards in parts:
                     slopes[rows, 1, span] += (solved * slope if len(parts) > 1 else solved.mul_(slope)) @ (2 * towards)
                 moments[rows, 1, span] = whitened.square_().sum(-1)
@@ -193,6 +196,10 @@ class DenseGP(GaussianGP):
                     if term.factors[i].columns and not term.factors[i].categorical:
                         parts.append((reduce(torch.mul, values[:i] + values[i + 1 :], pairs[i][1]), each[rows]))
             yield rows, span, reduce(torch.add, kernels), parts
+
+    @constant
+    def _inverse_factor(self) -> Tensor:
+        return whiten(self.regression.factor, torch.ones_like(self.regression.noise).diag())
 
     @constant
     def _context_parts(self) -> list[list[Tensor]]:
