@@ -14,7 +14,7 @@ from tests.design.problems import PROBLEMS, REFERENCE, linear, linear_worst_case
 
 
 def tables():
-    print("| Problem | Designs | Worst gain error | Seconds, median / most | Worst variance error |")
+    print("| Problem | Designs | Worst gain error | Median seconds | Most seconds | Worst variance error |")
     for name, table in REFERENCE["static"].items():
         errors, seconds, variance_errors = [], [], []
         for seed, row in enumerate(table["values"]):
@@ -26,7 +26,7 @@ def tables():
                 truth = tensor(row["expected_posterior_variance"])
                 value = design.expected_posterior_variance(*PROBLEMS[name], tensor(row["design"]), seed=seed).value
                 variance_errors.append((value.sum_to_size(truth.shape) / truth - 1).abs().max())
-        times = f"{median(seconds):.2f} / {max(seconds):.2f}"
+        times = f"{median(seconds):.2f} | {max(seconds):.2f}"
         print(f"| {name} | {len(errors)} | {max(errors):.4f} | {times} | {max(variance_errors):.1%} |", flush=True)
 
     errors = []

@@ -6,8 +6,6 @@ on, on an easier one and on a harder one.
     python benchmarks/radius_coverage.py
 """
 
-from functools import partial
-
 import numpy as np
 import torch
 
@@ -54,14 +52,11 @@ def main() -> None:
         ("value", value_covered, [*VALUES], for_value),
         ("distribution", distribution_covered, [*PROBABILITIES], for_distribution | {"tv": 1}),
     ]:
-        print(f"\n{rule}:{LEVEL}, percent covered: {' / '.join(truths)}\n")
-        print("| Divergence | n = 5 | n = 100 | Accepted from n | At that n |\n|---|---|---|---|---|")
+        print(f"\n{rule}:{LEVEL}, percent covered\n\n| Divergence | Samples | {' | '.join(truths)} |\n" + "|---" * 5 + "|")
         for name, least in accepted.items():
-            few, hundred, enough = (
-                " / ".join(f"{100 * share:.1f}" for share in map(partial(covered, name, n), truths))
-                for n in (5, 100, least)
-            )
-            print(f"| `{name}` | {few} | {hundred} | {least:,} | {enough} |", flush=True)
+            for n, label in [(5, "5"), (100, "100"), (least, f"{least:,}, the least accepted")]:
+                shares = " | ".join(f"{100 * covered(name, n, truth):.1f}" for truth in truths)
+                print(f"| {f'`{name}`' * (label == '5')} | {label} | {shares} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import math
 import random
 from pathlib import Path
 
-from phidro.campaign import Study
+from phidro import Study
 
 # Each resin's best adhesion, and the share of it that is lost in the dampest air and on galvanised steel.
 RESINS = {"epoxy": (16.5, 0.9, 0.5), "urethane": (9.6, 0.12, 0.05), "acrylic": (7.5, 0.05, 0.05)}
