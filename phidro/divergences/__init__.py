@@ -10,6 +10,7 @@ Symbols used throughout:
 
 from phidro.divergences.divergence import CressieRead, Divergence, as_divergence
 from phidro.divergences.power import weights_derivative
-from phidro.divergences.solve import ConvergenceError, WorstCase, as_numbers, check_radius, worst_case
+from phidro.divergences.solve import ConvergenceError, WorstCase, check_radius, worst_case
+from phidro.divergences.weights import as_numbers
 
 __all__ = ["ConvergenceError", "CressieRead", "Divergence", "WorstCase", "worst_case"]

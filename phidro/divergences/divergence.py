@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
+
+from phidro.divergences.weights import normalize_pair
 
 
 class Divergence(ABC):
@@ -52,8 +55,15 @@ class Divergence(ABC):
         """Whether the adversary can move mass to a context of zero weight."""
         return math.isfinite(self.slope_at_infinity)
 
-    def between(self, weights: Tensor, reference: Tensor) -> Tensor:
-        """Return D(weights || reference), over the last dimension."""
+    def between(self, weights: Tensor | ArrayLike, reference: Tensor | ArrayLike) -> Tensor:
+        """Return D(weights || reference): the least radius at which a ball around ``reference`` holds ``weights``.
+
+        Both are ``(..., n_contexts)`` and relative, so counts are fine. Their leading dimensions broadcast.
+        """
+        return self._between(*normalize_pair(weights, reference))
+
+    def _between(self, weights: Tensor, reference: Tensor) -> Tensor:
+        """``between`` for rows that already sum to 1. It checks nothing, so it never reads from the device."""
         supported = reference > 0
         ratio = weights / reference.where(supported, 1.0)
         terms = torch.where(ratio == 0, self.phi_at_zero, self.phi(ratio))

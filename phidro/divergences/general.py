@@ -26,7 +26,7 @@ def solve_general(gaps: Tensor, weights: Tensor, divergence: Divergence, radius:
     tolerance = 1e-12 * radius + rounding_floor(len(weights))
 
     def slack(log_lam: Tensor) -> Tensor:
-        spent = divergence.between(_balance(gaps, weights, divergence, log_lam.exp())[0], weights)
+        spent = divergence._between(_balance(gaps, weights, divergence, log_lam.exp())[0], weights)
         return torch.where((spent - radius).abs() <= tolerance, 0.0, math.log(radius) - spent.clamp(min=TINY).log())
 
     # The worst case is convex in the radius and falls by at most 1, so its slope, lam, is at most 1 / radius.
@@ -34,12 +34,12 @@ def solve_general(gaps: Tensor, weights: Tensor, divergence: Divergence, radius:
     bold_lam, lam = (end.exp() for end in bracket_root(slack, largest + _LOG_SMALLEST_GAP, largest))
     bold, _ = _balance(gaps, weights, divergence, bold_lam)
     safe, top = _balance(gaps, weights, divergence, lam)
-    adversary = _mix(safe, bold, divergence.between(safe, weights), divergence.between(bold, weights), radius)
+    adversary = _mix(safe, bold, divergence._between(safe, weights), divergence._between(bold, weights), radius)
 
     penalty = torch.where(weights > 0, divergence.conjugate(top[:, None] - gaps / lam[:, None]), 0.0) @ weights
     gap = (adversary * gaps).sum(-1) - lam * (top - radius - penalty)
     closed = gap.abs() <= _GAP_TOLERANCE + 8 * lam * tolerance
-    inside = divergence.between(adversary, weights) <= radius * (1 + _GAP_TOLERANCE) + 8 * tolerance
+    inside = divergence._between(adversary, weights) <= radius * (1 + _GAP_TOLERANCE) + 8 * tolerance
     return Solution(adversary, lam, lam * top, closed & inside)
 
 
