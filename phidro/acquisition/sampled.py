@@ -1,13 +1,16 @@
 """Robust objectives and acquisition functions that work on posterior samples."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from botorch.acquisition import AcquisitionFunction
+from botorch.acquisition.monte_carlo import SampleReducingMCAcquisitionFunction
+from botorch.acquisition.multi_objective.base import MultiObjectiveMCAcquisitionFunction
 from botorch.acquisition.multi_objective.multi_output_risk_measures import MultiOutputRiskMeasureMCObjective
-from botorch.acquisition.objective import PosteriorTransform
+from botorch.acquisition.objective import ConstrainedMCObjective, PosteriorTransform
 from botorch.acquisition.risk_measures import RiskMeasureMCObjective
 from botorch.exceptions import UnsupportedError
 from botorch.models.model import Model
@@ -91,6 +94,8 @@ class RobustThompsonSampling(AcquisitionFunction):
 class PhiRiskMeasure(RiskMeasureMCObjective):
     """The worst expectation over the points that ``AppendFeatures`` or ``InputPerturbation`` makes of each x.
 
+    It refuses an acquisition function with ``constraints``, for which there is ``RobustModel``.
+
     Args:
         ball: Has one context for each row of the feature or perturbation set, in the same order.
         maximize: Whether large outcomes are good. With ``False`` the objective is that of the negated outcome, since
@@ -130,24 +135,56 @@ class MultiOutputPhiRiskMeasure(MultiOutputRiskMeasureMCObjective):
         maximize: bool | Sequence[bool] = True,
         preprocessing_function: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        super().__init__(len(ball.contexts), preprocessing_function)
+        # BoTorch also puts thresholds and observations through the preprocessing, so that must include the signs.
+        super().__init__(len(ball.contexts), self._signed_objectives)
         self.ball = ball
         self.maximize = maximize
+        self._objectives = preprocessing_function
 
     def forward(self, samples: Tensor, X: Tensor | None = None) -> Tensor:
         """``sample_shape x batch x (q n) x m`` gives ``sample_shape x batch x q x m``."""
         self.n_w = _count_contexts(self.ball, samples, X)
-        values = self._prepare_samples(samples)
+        return self.ball.worst_case(self._prepare_samples(samples).mT).value
+
+    def _signed_objectives(self, outcomes: Tensor) -> Tensor:
+        values = outcomes if self._objectives is None else self._objectives(outcomes)
         m = values.shape[-1]
         flags = check_directions([self.maximize] * m if isinstance(self.maximize, bool) else self.maximize, m)
-        return self.ball.worst_case((values * values.new_tensor([1 if flag else -1 for flag in flags])).mT).value
+        return values * values.new_tensor([1 if flag else -1 for flag in flags])
 
 
 def _count_contexts(ball: AmbiguitySet, samples: Tensor, X: Tensor | None) -> int:
+    """Return the number of rows that each point has in the samples, or refuse a use that would give a wrong answer."""
     n, rows = len(ball.contexts), samples.shape[-2]
     if rows % n or (X is not None and rows != n * X.shape[-2]):
         raise ValueError(
             f"The samples have {rows} rows, which is not {n} for each point; give a ball with one context for each "
             "row of the model's feature or perturbation set. For a model without one, use RobustModel."
         )
+    if n > 1 and _caller_has_constraints():
+        raise UnsupportedError(
+            "A risk measure cannot be combined with constraints: BoTorch would call a point feasible if it is so in "
+            "any one context. Remove the risk measure and the model's feature or perturbation set, and use "
+            "RobustModel(model, ball, maximize=[True, False]), whose constraints hold in worst-case expectation."
+        )
     return n
+
+
+def _caller_has_constraints() -> bool:
+    """Return whether the BoTorch code that is calling an objective will apply outcome constraints to its samples.
+
+    BoTorch applies them to the rows of all the contexts, as if those were a batch of points, and keeps the best. It
+    passes an objective only the samples and X, and has no hook for joining one, so the call stack alone can tell.
+    The nearest acquisition function decides: one of the user's own may treat its constraints properly, and beyond it
+    the word means an optimiser's limits on x.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        owner = frame.f_locals.get("self")
+        if isinstance(owner, MultiObjectiveMCAcquisitionFunction | ConstrainedMCObjective):
+            return bool(owner.constraints)
+        if isinstance(owner, AcquisitionFunction):
+            return isinstance(owner, SampleReducingMCAcquisitionFunction) and bool(owner._constraints)
+        if frame.f_globals.get("__name__", "").startswith("botorch.acquisition.") and frame.f_locals.get("constraints"):
+            return True  # a plain function, such as prune_inferior_points
+    return False
