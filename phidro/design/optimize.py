@@ -11,7 +11,7 @@ from torch.distributions import Distribution
 
 from phidro.design.estimators.criteria import expected_information_gain
 from phidro.design.estimators.estimate import Estimate, Samples
-from phidro.design.model.likelihood import DesignModel, Likelihood, NoGradientError
+from phidro.design.model.likelihood import DesignModel, Likelihood, NoGradientError, already_probed
 from phidro.design.model.quasi_random import sobol
 from phidro.seeding import next_seed, seeded
 
@@ -55,17 +55,22 @@ class DesignSpace:
 
     @classmethod
     def checked(cls, model: DesignModel, bounds: Tensor | None, candidates: Tensor | None) -> "DesignSpace":
+        """Check the space, and the likelihood across it."""
         if candidates is not None and bounds is None:
             candidates = model.as_design(candidates, "candidates")
             if candidates.ndim != 2:
                 raise ValueError(f"candidates has shape {tuple(candidates.shape)}; give one design per row, (n, d).")
-            return cls(candidates.detach(), box=False)
-        if bounds is not None and candidates is None:
+            space = cls(candidates.detach(), box=False)
+        elif bounds is not None and candidates is None:
             bounds = model.as_design(bounds, "bounds")
             if bounds.ndim != 2 or len(bounds) != 2 or (bounds[0] > bounds[1]).any():
                 raise ValueError(f"bounds is {bounds.tolist()}; give a row of lower and a row of upper limits, (2, d).")
-            return cls(bounds.detach().to(model.dtype(bounds)), box=True)
-        raise ValueError("Give either bounds (2, d) or candidates (n, d).")
+            space = cls(bounds.detach().to(model.dtype(bounds)), box=True)
+        else:
+            raise ValueError("Give either bounds (2, d) or candidates (n, d).")
+        with seeded(0):
+            model.refuse_randomness(space.spread(32))
+        return space
 
     def spread(self, n: int) -> Tensor:
         """Return n Sobol designs in the box, or all the candidates."""
@@ -104,6 +109,7 @@ def optimize_design(
 
 
 @torch.no_grad()
+@already_probed()
 def best_design(
     criterion: Callable[..., Estimate], space: DesignSpace, search: Search, hints: Tensor | None = None
 ) -> Tensor:
@@ -114,6 +120,8 @@ def best_design(
         """Return scores (n,) to maximise, from common random numbers, and whether their bounds are far apart."""
         result = criterion(designs, samples=sizes, seed=next_seed())
         value, gap = (part.reshape(len(designs), -1).sum(-1) for part in (result.value, result.upper - result.lower))
+        if value.isnan().any():  # it would rank above every number
+            raise ValueError(f"The criterion is NaN at design {designs[value.isnan()][0].tolist()}; make it a number.")
         return value if result.maximize else -value, gap > value.abs() / 5
 
     def shortlist(designs: Tensor) -> tuple[Tensor, bool]:

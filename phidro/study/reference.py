@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 from torch.quasirandom import SobolEngine
 
-from phidro.design.model.quasi_random import from_uniform
+from phidro.distributions import from_uniform
 from phidro.divergences.solve import normalize_weights
 from phidro.seeding import seeded
 from phidro.space import Row, Space

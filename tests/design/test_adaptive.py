@@ -202,3 +202,22 @@ def test_a_likelihood_that_reduces_over_every_axis_is_refused_but_one_that_ignor
         expected_information_gain(standard_normal(2), lambda theta, d: Normal(theta.mean() * d[..., 0], 1.0), [1.0])
     gain = expected_information_gain(standard_normal(2), lambda theta, d: Normal(d[..., 0], 1.0), [1.0])
     assert gain.value.item() == pytest.approx(0, abs=1e-9)
+
+
+def test_asking_warns_only_if_the_particles_cannot_resolve_the_gain(recwarn):
+    def after_a_vague_outcome(slope):
+        experiment = AdaptiveDesign(standard_normal(3), linear, candidates=[[slope]], particles=256)
+        experiment.tell([0.01], [0.0] * 3)
+        return experiment
+
+    after_a_vague_outcome(0.5).ask()
+    assert not recwarn.list
+    with pytest.warns(UnresolvedWarning, match="give more particles"):
+        after_a_vague_outcome(100.0).ask()
+
+
+def test_a_policy_is_not_judged_as_if_a_sample_were_the_whole_prior():
+    atoms = torch.randn(256, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    with pytest.warns(UnresolvedWarning):
+        total = evaluate_policy(Particles(atoms, sampled=True), linear, fixed_policy(tensor([[100.0]])), 1, rollouts=64)
+    assert total.lower < math.log1p(100**2) < total.upper

@@ -13,7 +13,8 @@ from torch.distributions import (
     Uniform,
 )
 
-from phidro.design.model.densities import log_density, log_density_table
+from phidro.design.model.densities import log_density_table
+from phidro.distributions import log_density
 from phidro.seeding import seeded
 from tests.design.problems import tensor
 

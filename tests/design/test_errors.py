@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.distributions import Binomial, Dirichlet, Independent, Normal, Uniform
@@ -86,3 +88,12 @@ def test_a_gradient_that_autograd_would_get_wrong_is_refused():
 
     with pytest.raises(design.NoGradientError):
         design.expected_information_gain(standard_normal(1), likelihood, ONE.clone().requires_grad_())
+
+
+def test_a_design_whose_criterion_is_nan_does_not_win():
+    def criterion(prior, likelihood, designs, **options):
+        gain = design.expected_information_gain(prior, likelihood, designs, **options)
+        return replace(gain, value=gain.value - designs[..., 0].sqrt())
+
+    with pytest.raises(ValueError, match=r"NaN at design \[-1.0\]"):
+        design.optimize_design(standard_normal(1), linear, candidates=[[-1.0], [1.0]], criterion=criterion)

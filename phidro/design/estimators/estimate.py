@@ -186,6 +186,7 @@ def estimate(
     if not tolerance > 0:
         raise ValueError(f"tolerance is {tolerance}; give a positive standard error to aim for.")
     design = model.as_design(design)
+    model.refuse_randomness(design.reshape(-1, design.shape[-1]))
 
     def refine(designs: Tensor, sizes: Samples) -> dict[str, Tensor]:
         model.work = 0

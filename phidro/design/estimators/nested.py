@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from phidro.design.estimators.importance import Posteriors, narrow_posteriors, weigh
-from phidro.design.model.densities import finite_support
 from phidro.design.model.likelihood import DesignModel
+from phidro.distributions import finite_support
 
 
 class Trials(NamedTuple):

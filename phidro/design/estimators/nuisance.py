@@ -11,9 +11,9 @@ from torch.distributions import Distribution, constraints
 
 from phidro.design.estimators.importance import Posteriors
 from phidro.design.estimators.nested import Trials, infer, sample_weights
-from phidro.design.model.densities import declared_support, log_density
 from phidro.design.model.likelihood import BLOCK, DesignModel
 from phidro.design.model.prior import VectorPrior
+from phidro.distributions import declared_support, log_density
 
 
 def factorize(model: DesignModel, target: list[int], nuisance: list[int]) -> DesignModel:

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Independent, Normal, Transform, biject_to, constraints, identity_transform
 
-from phidro.design.model.densities import declared_support, finite_support, innermost, log_density
-from phidro.design.model.quasi_random import defined_by, from_uniform
+from phidro.distributions import declared_support, defined_by, finite_support, from_uniform, innermost, log_density
 from phidro.seeding import seeded
 
 _MAX_ATOMS = 2**16

@@ -1,5 +1,6 @@
 """Designs chosen one at a time, each in the light of the outcomes so far."""
 
+import warnings
 from collections.abc import Sequence
 from functools import partial
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from phidro.design.estimators.criteria import expected_information_gain
-from phidro.design.estimators.estimate import Samples
+from phidro.design.estimators.estimate import Samples, UnresolvedWarning
 from phidro.design.model.likelihood import DesignModel, Likelihood
 from phidro.design.model.prior import Particles
 from phidro.design.optimize import Criterion, DesignSpace, Search, best_design
@@ -121,6 +122,7 @@ class AdaptiveDesign:
         seed: int = 0,
     ) -> None:
         self.history: History = ()
+        self._criterion, self._likelihood = criterion, likelihood
         options = {"candidates": candidates, "criterion": criterion, "search": search, "particles": particles}
         self.policy = GreedyPolicy(prior, likelihood, bounds, seed=seed, **options)  # type: ignore[arg-type]
 
@@ -130,8 +132,19 @@ class AdaptiveDesign:
         return self.policy.posterior(self.history)
 
     def ask(self) -> Tensor:
-        """Return the best next design (d,)."""
-        return self.policy(self.history)
+        """Return the best next design (d,), with an `UnresolvedWarning` if the particles are too few to score it."""
+        design, belief = self.policy(self.history), self.posterior
+        if self.history and belief.sampled:
+            samples = Samples(outer=16, inner=max(len(belief.atoms), 16), replicates=8)
+            score = self._criterion(belief, self._likelihood, design[None], samples=samples, seed=0)
+            if not score.converged.all() and (score.upper - score.lower).sum() > score.value.sum().abs() / 5:
+                warnings.warn(
+                    f"{len(belief.atoms)} particles cannot resolve what this design teaches, so another may be "
+                    "better; give more particles.",
+                    UnresolvedWarning,
+                    stacklevel=2,
+                )
+        return design
 
     def tell(self, design: Tensor, outcome: Tensor) -> None:
         """Record an experiment, asked for or not. An impossible outcome raises an error and is not recorded."""

@@ -10,6 +10,7 @@ from torch.distributions import Distribution
 
 from phidro.design.estimators.estimate import Bracket, Estimate, combine, warn_if_unresolved
 from phidro.design.model.likelihood import BLOCK, DesignModel, Likelihood
+from phidro.design.model.prior import VectorPrior
 from phidro.design.model.quasi_random import sobol
 from phidro.design.sequential.smc import History, Observation
 from phidro.seeding import seeded
@@ -71,15 +72,21 @@ def evaluate_policy(
     if steps < 1 or rollouts < 2 or (contrasts is not None and contrasts < 1):
         raise ValueError(f"Give at least 1 step, 2 rollouts and 1 contrast; got {steps}, {rollouts} and {contrasts}.")
     model = DesignModel(prior, likelihood)
+    source, rivalry, sizes = model.prior, model.prior, _CONTRASTS if contrasts is None else (contrasts,)
+    if (finite := model.prior.finite) is not None and finite.sampled:  # taken as exact, it would hide all it misses
+        source, rivalry = (VectorPrior(half) for half in finite.halves())
+        sizes = (min(sizes[-1], len(finite.atoms) // 2),)
     with seeded(seed):
-        copies = min(rollouts, _REPLICATES)
-        truths = model.prior.draw(sobol(copies, math.ceil(rollouts / copies), model.prior.size))
-        runs = [[_roll_out(model, policy, truth, steps) for truth in replicate] for replicate in truths]
+        copies, runs = min(rollouts, _REPLICATES), []
+        for truths in source.draw(sobol(copies, math.ceil(rollouts / copies), model.prior.size)):
+            runs.append([_roll_out(model, policy, truth, steps) for truth in truths])
+            designs = [design for run in runs[-1] for design, _ in run.history]
+            model.refuse_randomness(torch.stack([design for design in designs if design.shape == designs[0].shape]))
         dtype = model.dtype(runs[0][0].history[0].design)
-        for size in _CONTRASTS if contrasts is None else (contrasts,):
+        for size in sizes:
             bounds = []
             for replicate in runs:
-                rivals = model.prior.sample(size)
+                rivals = rivalry.sample(size)
                 bounds.append(torch.stack([_contrast(model, run, rivals) for run in replicate]).mean(0))
             lower, gap = torch.stack(bounds).unbind(-1)
             result = combine(Bracket(lower, torch.zeros_like(gap), gap), _TOLERANCE, dtype)
