@@ -1,13 +1,17 @@
 """The interface of an ambiguity set, and the φ-divergence ball."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Protocol, Self
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
+from phidro.ambiguity.quadrature import Range, discretize
 from phidro.divergences import Divergence, WorstCase, as_divergence, as_numbers, check_radius
 from phidro.divergences.solve import normalize_weights, solve_worst_case
+from phidro.seeding import seeded
 
 Matrix = Tensor | Sequence[Sequence[float]]
 
@@ -107,6 +111,41 @@ class PhiBall(Ball):
     ) -> None:
         super().__init__(contexts, radius, weights)
         self._divergence = as_divergence(divergence)
+
+    @classmethod
+    def from_distribution(
+        cls,
+        distribution: Distribution,
+        divergence: str | Divergence,
+        radius: float,
+        bounds: Matrix | None = None,
+        n_contexts: int = 256,
+        seed: int = 0,
+    ) -> Self:
+        """Return the ball around a distribution, on weighted contexts that reach into its tails.
+
+        Args:
+            distribution: Of ``d_c`` numbers. The contexts have the device and the floating-point type of its draws.
+            divergence: A name or a ``Divergence``, as for ``worst_case``.
+            radius: The size of the ball; 0 gives the plain mean.
+            bounds: ``2 x d_c``, the lower and upper ends of each context. Probability beyond them goes on them.
+                A tail also ends where its probability falls to 1e-15.
+            n_contexts: About how many contexts stand for the distribution.
+            seed: The same seed gives the same contexts.
+        """
+        if not isinstance(distribution, Distribution):
+            raise TypeError(f"distribution is a {type(distribution).__name__}; give a torch Distribution.")
+        if not (isinstance(n_contexts, Integral) and n_contexts >= 1):
+            raise ValueError(f"n_contexts must be a whole number >= 1, got {n_contexts!r}.")
+        with seeded(seed):
+            example = as_numbers(distribution.sample())
+        width = example.numel()
+        bounds = as_numbers([[-torch.inf] * width, [torch.inf] * width] if bounds is None else bounds)
+        if bounds.shape != (2, width) or not (bounds[0] <= bounds[1]).all():
+            raise ValueError(f"bounds is {bounds.tolist()}; give a row of lower and a row of upper ends, 2 x {width}.")
+        ranges = [Range(f"context {j}", *ends) for j, ends in enumerate(bounds.T.tolist())]
+        contexts, weights = discretize([distribution], ranges, n_contexts, seed)
+        return cls(contexts.to(example), divergence, radius, weights)
 
     @property
     def divergence(self) -> Divergence:
