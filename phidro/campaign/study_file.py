@@ -13,13 +13,12 @@ from phidro.documents import Document
 from phidro.space import LinearConstraint, Space
 from phidro.space.parameters import Categorical, Integer, Parameter, Real
 from phidro.study.optimizer import Optimizer
-from phidro.study.reference import GivenReference, ObservedReference, named_reference
+from phidro.study.reference import GivenReference, ObservedReference, named_reference, uniform_reference
 
 _MAX_NAMES = 50
 _MAX_LEVELS = 200
 _MAX_WIDTH = 500
 _MAX_LISTED = 1_000
-_UNIFORM_SAMPLES = 256
 _RANGE_KEYS = {"low", "high", "log"}
 
 Text = Annotated[str, Field(max_length=200), AfterValidator(plain_text)]
@@ -122,7 +121,7 @@ class Study(Document):
     def _reference(self, columns: Columns) -> GivenReference | ObservedReference:
         if self.reference == "uniform":
             space = Space(columns.contexts)
-            return space.decode(space.grid() if space.size <= _MAX_LISTED else space.sample(_UNIFORM_SAMPLES, 0))
+            return space.decode(space.grid()) if space.size <= _MAX_LISTED else uniform_reference(space)
         if isinstance(self.reference, str):
             return named_reference(self.reference)
         listed = []

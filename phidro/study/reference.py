@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributions
 from torch.distributions import Distribution
-from torch.quasirandom import SobolEngine
 
-from phidro.distributions import from_uniform
+from phidro.ambiguity.quadrature import Range, condense, discretize
+from phidro.ambiguity.tabulation import Table, sobol_uniforms, wide_normals
 from phidro.divergences.solve import normalize_weights
 from phidro.seeding import seeded
 from phidro.space import Row, Space
@@ -18,7 +18,9 @@ from phidro.space.parameters import Categorical, Integer, Parameter, Real
 
 Context = Mapping[str, Any]
 GivenReference = Sequence[Context] | Sequence[tuple[Context, float]] | Distribution | Mapping[str, Distribution]
-_MOST_CLIPPED = 0.25  # beyond this share, a wrong unit is likelier than a tail
+_TABLE = 2**14  # about how many rows of a kernel density's table each tier of observations gets
+_TIERS = (4, 64)  # how many observations at each end of each context are outermost, and how many are outer
+_PLAIN = 3.2  # deviations; around an inner observation, a point further out would weigh too much in the tail
 
 
 @dataclass(frozen=True)
@@ -83,10 +85,27 @@ def named_reference(name: str) -> ObservedReference:
     return SlidingWindow(int(size)) if size else KernelDensity() if kind == "kde" else None
 
 
+def uniform_reference(space: Space) -> dict[str, Distribution]:
+    """Return the distribution that is even over every level and range, on the range's own scale."""
+
+    def uniform(kind: Parameter) -> Distribution:
+        if isinstance(kind, Categorical):
+            return distributions.Categorical(torch.ones(kind.size, dtype=torch.float64))
+        margin = 0.5 if isinstance(kind, Integer) else 0  # rounding then gives the ends their full share
+        ends = torch.tensor([kind.low - margin, kind.high + margin], dtype=torch.float64)
+        if isinstance(kind, Real) and kind.log:
+            return distributions.TransformedDistribution(
+                distributions.Uniform(*ends.log()), distributions.ExpTransform()
+            )
+        return distributions.Uniform(*ends)
+
+    return {name: uniform(kind) for name, kind in space.parameters.items()}
+
+
 def given_contexts(reference: GivenReference, space: Space, n: int, seed: int) -> WeightedContexts:
-    """Return a user's list of contexts or of (context, weight) pairs, or n samples of their distribution."""
+    """Return a user's list of contexts or of (context, weight) pairs, or about n that stand for a distribution."""
     if isinstance(reference, Distribution | Mapping):
-        return _tally(*sample_contexts(reference, space, n, seed), space, None)
+        return _tally(*_discretized(reference, space, n, seed), space, None)
     rows, weights = [], []
     for position, entry in enumerate(reference):
         row, weight = entry if isinstance(entry, tuple | list) and len(entry) == 2 else (entry, 1.0)
@@ -103,7 +122,7 @@ def given_contexts(reference: GivenReference, space: Space, n: int, seed: int) -
 
 
 class Reference:
-    """A study's setting for its reference, checked. ``n`` samples stand for a continuous one."""
+    """A study's setting for its reference, checked. About ``n`` contexts stand for a continuous one."""
 
     def __init__(self, setting: GivenReference | ObservedReference, space: Space, n: int, seed: int) -> None:
         if isinstance(setting, str):
@@ -112,6 +131,7 @@ class Reference:
             raise ValueError("A kernel density needs a real context; use the observed contexts as they are.")
         self.setting, self.space, self.n, self.seed = setting, space, n, seed
         self.given = None if isinstance(setting, ObservedReference) else given_contexts(setting, space, n, seed)
+        self._latest: tuple[list[list], WeightedContexts] | None = None
 
     def after(self, rows: list[Row]) -> WeightedContexts:
         """Return the contexts and their weights once the study has these rows, oldest first."""
@@ -119,27 +139,14 @@ class Reference:
             return self.given
         if not (drawn := [row for row in rows if self.space.covers(row)]):
             raise ValueError("No context has been observed yet, so there is no reference; tell an experiment first.")
-        drawn = rows = drawn[-self.setting.size :] if isinstance(self.setting, SlidingWindow) else drawn
-        if isinstance(self.setting, KernelDensity):
-            drawn = _smooth(rows, self.space, self.setting.bandwidth, self.n, self.seed)
-        return _tally(drawn, [1.0] * len(drawn), self.space, len(rows))
-
-
-def _smooth(rows: list[Row], space: Space, bandwidth: float | None, n: int, seed: int) -> list[Row]:
-    """Return at least n quasi-random samples of the density estimate, equally many around each row."""
-    kinds = {name: kind for name, kind in space.parameters.items() if isinstance(kind, Real)}
-    reals = Space(kinds)
-    if bandwidth is None:
-        bandwidth = (4 / ((reals.width + 2) * len(rows))) ** (1 / (reals.width + 4))
-    copies = -(-n // len(rows))
-    points = reals.encode(rows)
-    uniform = SobolEngine(reals.width, scramble=True, seed=seed).draw(copies * len(rows), dtype=torch.float64)
-    noise = bandwidth * points.std(0, correction=0) * torch.special.ndtri(uniform.clamp(1e-9, 1 - 1e-9))
-    # The ranges stretch to take in any observation that lies outside them.
-    low, high = points.amin(0).clamp(max=0), points.amax(0).clamp(min=1)
-    moved = (points.repeat_interleave(copies, 0) + noise).clamp(low, high)
-    values = ({name: kinds[name].at(share) for name, share in zip(kinds, p, strict=True)} for p in moved.tolist())
-    return [rows[i // copies] | its for i, its in enumerate(values)]
+        drawn = drawn[-self.setting.size :] if isinstance(self.setting, SlidingWindow) else drawn
+        if not isinstance(self.setting, KernelDensity):
+            return _tally(drawn, [1.0] * len(drawn), self.space, len(drawn))
+        observed = [[row[name] for name in self.space.parameters] for row in drawn]
+        if self._latest is None or self._latest[0] != observed:  # one answer asks for the same rows several times
+            contexts, weights = _smoothed(drawn, self.space, self.setting.bandwidth, self.n, self.seed)
+            self._latest = observed, _tally(contexts, weights, self.space, len(drawn))
+        return self._latest[1]
 
 
 def _tally(rows: list[Row], weights: list[float], space: Space, samples: int | None) -> WeightedContexts:
@@ -151,61 +158,84 @@ def _tally(rows: list[Row], weights: list[float], space: Space, samples: int | N
     return WeightedContexts(distinct, list(totals.values()), samples)
 
 
-def sample_contexts(
+def _discretized(
     reference: Distribution | Mapping[str, Distribution], space: Space, n: int, seed: int
 ) -> tuple[list[Row], list[float]]:
-    """Return contexts and weights: the whole support if it is small, else n samples, clipped to their ranges.
-
-    One distribution covers all the contexts in their order; a mapping gives an independent one for each.
-    """
+    """One distribution covers all the contexts in their order; a mapping gives an independent one for each."""
     if isinstance(reference, Distribution):
         parts = [reference]
     elif set(reference) == set(space.parameters) and all(isinstance(d, Distribution) for d in reference.values()):
         parts = [reference[name] for name in space.parameters]
     else:
         raise ValueError(f"A reference given by name needs one torch Distribution for each of {[*space.parameters]}.")
-    widths = [(part.batch_shape + part.event_shape).numel() for part in parts]
-    if sum(widths) != len(space.parameters):
-        raise ValueError(
-            f"The reference gives {sum(widths)} numbers per sample, but there are {len(space.parameters)} contexts."
-        )
-    draws, weights = _enumerate(parts, n) or (_draw(parts, widths, n, seed), torch.ones(n, dtype=torch.float64))
-    columns = [_as_values(*named, its, weights) for named, its in zip(space.parameters.items(), draws.T, strict=True)]
-    return [dict(zip(space.parameters, row, strict=True)) for row in zip(*columns, strict=True)], weights.tolist()
+    values, masses = discretize(parts, [_range(*named) for named in space.parameters.items()], n, seed)
+    return _as_rows(values, space), masses.tolist()
 
 
-def _enumerate(parts: Sequence[Distribution], most: int) -> tuple[Tensor, Tensor] | None:
-    if not all(part.has_enumerate_support and not part.batch_shape + part.event_shape for part in parts):
-        return None
-    supports = [part.enumerate_support() for part in parts]
-    if len(parts) > 1 and torch.Size(map(len, supports)).numel() > most:
-        return None
-    masses = [part.log_prob(support).exp().double().cpu() for part, support in zip(parts, supports, strict=True)]
-    points = torch.cartesian_prod(*(support.double().cpu() for support in supports)).reshape(-1, len(parts))
-    return points, torch.cartesian_prod(*masses).reshape(-1, len(parts)).prod(-1)
-
-
-def _draw(parts: Sequence[Distribution], widths: list[int], n: int, seed: int) -> Tensor:
-    """Map Sobol points through each inverse CDF; a distribution without one is sampled at random."""
-    uniform = SobolEngine(sum(widths), scramble=True, seed=seed).draw(n, dtype=torch.float64).clamp(1e-9, 1 - 1e-9)
-    columns = []
-    with seeded(seed), torch.no_grad():
-        for part, levels in zip(parts, uniform.split(widths, -1), strict=True):
-            draws = from_uniform(part, levels.reshape(n, *part.batch_shape, *part.event_shape).to(part.sample().device))
-            columns.append((part.sample((n,)) if draws is None else draws).reshape(n, -1).double().cpu())
-    return torch.cat(columns, -1)
-
-
-def _as_values(name: str, kind: Parameter, draws: Tensor, weights: Tensor) -> list:
+def _range(name: str, kind: Parameter) -> Range:
     if isinstance(kind, Categorical):
-        if not torch.isin(draws, torch.arange(kind.size)).all():
-            raise ValueError(f"The reference of {name!r} must give positions of levels, from 0 to {kind.size - 1}.")
-        return [kind.levels[int(position)] for position in draws]
-    draws = draws.round() if isinstance(kind, Integer) else draws
-    clipped = draws.clamp(kind.low, kind.high)
-    if (share := weights[clipped != draws].sum() / weights.sum()) > _MOST_CLIPPED:
-        raise ValueError(
-            f"{share:.0%} of the reference of {name!r} lies outside its range, {kind.low} to {kind.high}; "
-            "widen the range or check the units."
-        )
-    return [kind.check(value) for value in clipped.tolist()]
+        return Range(repr(name))
+    return Range(repr(name), kind.low, kind.high, log=isinstance(kind, Real) and kind.log, whole=kind.size < torch.inf)
+
+
+def _smoothed(
+    rows: list[Row], space: Space, bandwidth: float | None, n: int, seed: int
+) -> tuple[list[Row], list[float]]:
+    """Return about n contexts that stand for the density estimate, and their weights."""
+    kinds = list(space.parameters.values())
+    real = [j for j, kind in enumerate(kinds) if isinstance(kind, Real)]
+    if bandwidth is None:
+        bandwidth = (4 / ((len(real) + 2) * len(rows))) ** (1 / (len(real) + 4))
+    columns = [_as_numbers([row[name] for row in rows], kind) for name, kind in space.parameters.items()]
+    points = torch.tensor(columns, dtype=torch.float64).T
+    centres = points[:, real]
+    with seeded(seed):
+        source, noise, masses = _kernel_noise(centres, max(_TABLE, 16 * n))
+        moved = centres[source] + bandwidth * centres.std(0, correction=0) * noise
+        points = points[source]
+        # The ranges stretch to take in any observation that lies outside them.
+        points[:, real] = moved.clamp(centres.amin(0).clamp(max=0), centres.amax(0).clamp(min=1))
+        values, masses = condense([Table.of(points, masses)], n)
+    for j, kind in enumerate(kinds):
+        if isinstance(kind, Real):
+            values[:, j].apply_(kind.at)
+    return _as_rows(values, space), masses.tolist()
+
+
+def _kernel_noise(centres: Tensor, size: int) -> tuple[Tensor, ...]:
+    """Return standard normal points for every centre: the index of each one's centre, the points, and their masses.
+
+    Centres near the edge of the data make the tails, so they get more points, which reach further.
+    """
+    (n, d), ranks, parts = centres.shape, centres.argsort(dim=0, stable=True).argsort(dim=0), []
+    tiers = torch.bucketize(ranks.minimum(n - 1 - ranks).amin(-1), torch.tensor(_TIERS), right=True)
+    for tier in tiers.unique():
+        [members] = (tiers == tier).nonzero(as_tuple=True)
+        copies = 2 ** (size // len(members) | 2).bit_length()  # Sobol points are evenest in powers of two
+        if tier < len(_TIERS):
+            noise, masses = wide_normals(len(members), copies, d)
+        else:
+            noise = torch.special.ndtri(sobol_uniforms(len(members), copies // 2, d)).clamp(-_PLAIN, _PLAIN)
+            masses = torch.full_like(noise[..., 0], 2 / copies)
+        parts.append((members.repeat_interleave(noise.shape[1]), noise.flatten(0, 1), masses.flatten()))
+    return tuple(torch.cat(side) for side in zip(*parts, strict=True))
+
+
+def _as_numbers(values: list, kind: Parameter) -> list[float]:
+    """A level is its position, and a real value its share of the range."""
+    if isinstance(kind, Categorical):
+        return [kind.levels.index(value) for value in values]
+    return [kind.encode(value)[0] for value in values] if isinstance(kind, Real) else values
+
+
+def _as_rows(values: Tensor, space: Space) -> list[Row]:
+    columns = [_as_values(*named, its) for named, its in zip(space.parameters.items(), values.T, strict=True)]
+    return [dict(zip(space.parameters, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _as_values(name: str, kind: Parameter, numbers: Tensor) -> list:
+    if not isinstance(kind, Categorical):
+        return [kind.check(value) for value in numbers.tolist()]
+    if not torch.isin(numbers, torch.arange(kind.size)).all():
+        raise ValueError(f"The reference of {name!r} must give positions of levels, from 0 to {kind.size - 1}.")
+    return [kind.levels[int(position)] for position in numbers]

@@ -1,5 +1,6 @@
 import hashlib
 import http.server
+import math
 import os
 import threading
 from functools import partial
@@ -7,12 +8,14 @@ from pathlib import Path
 
 import pytest
 import scipy.optimize
+import scipy.stats
 import torch
+from scipy.special import ndtr
 
 from phidro.bench import Config, problems
 from phidro.bench.environment import environment_of
 from phidro.bench.runner import find_problem
-from phidro.space import Space
+from phidro.space import Real, Space
 
 
 def skip_without_data(problem):
@@ -49,6 +52,22 @@ def test_another_optimiser_reaches_each_robust_optimum_and_never_beats_it(name):
 
     assert -1e-8 < robust.regret(best_decision(robust)) < 1e-6
     assert (robust.regret(best_decision(mean)) > 1e-3) == (name != "camel")
+
+
+def test_the_world_draws_from_the_problem_and_is_judged_on_its_tail():
+    reference = torch.distributions.Normal(1.0, 1.0)
+    problem = problems.Problem({"x": Real(0, 1)}, {"c": Real(-3, 5)}, rare_tail, reference)
+    config = Config(problems=["ridge"], methods=["mean"], radius=1, seeds=1, initial=1, steps=1)
+    world = environment_of(problem, config)
+    drawn = [row["c"] for row in world.contexts(5000, 0, torch.Generator().manual_seed(0))]
+    assert scipy.stats.kstest(drawn, scipy.stats.norm(1).cdf).pvalue > 0.01
+    # Here the chi2 worst case of the loss is its mean plus its deviation, and x - a x^2 peaks at 1 / (4 a).
+    first, second = (math.exp(k * k / 2 - 4 * k) * ndtr(4 - k) + ndtr(-4) for k in (3, 6))
+    assert world.optimum == pytest.approx(1 / (1 + 400 * (first + (second - first**2) ** 0.5)), rel=1e-3)
+
+
+def rare_tail(x, c):
+    return (x - x * x * (0.25 + 100 * (3 * (c - 5)).exp()))[..., 0]
 
 
 def test_suzuki_has_its_published_robust_optimum_and_the_best_mean_falls_short():
