@@ -1,7 +1,7 @@
 """Kernels that are sums of products of RBF, Matérn and categorical factors, and factorisations of their matrices."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Self
@@ -21,13 +21,15 @@ _RESIDUAL = 2e-15  # a few roundings of a unit diagonal, so a complete basis is 
 class Factor:
     """A function of r² = sum_i ((a_i - b_i) / lengths_i)² over some columns of the points a and b.
 
-    A categorical factor is an RBF in which two unequal values are 1 apart.
+    A categorical factor is an RBF in which two unequal values are 1 apart. A pooled one sees only the sum of its
+    columns, which lie all in x or all in c, and has no gradient or spectrum of its own.
     """
 
     smoothness: float  # 0.5, 1.5, 2.5 or RBF
     columns: list[int]
     lengths: Tensor  # one for each of those columns
     categorical: bool = False
+    pooled: bool = False
 
     def __call__(self, left: Tensor, right: Tensor) -> Tensor:
         """``(..., a, d)`` and ``(..., b, d)`` give ``(..., a, b)``."""
@@ -53,7 +55,8 @@ class Factor:
         return replace(self, columns=[places[self.columns[i]] for i in kept], lengths=self.lengths[kept])
 
     def _scaled(self, points: Tensor) -> Tensor:
-        return (points if self.columns == list(range(points.shape[-1])) else points[..., self.columns]) / self.lengths
+        scaled = (points if self.columns == list(range(points.shape[-1])) else points[..., self.columns]) / self.lengths
+        return scaled.sum(-1, keepdim=True) if self.pooled else scaled
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,9 +66,9 @@ class Term:
     variance: Tensor
     factors: list[Factor]
 
-    def correlation(self, left: Tensor, right: Tensor) -> Tensor:
-        """Return the product without the variance."""
-        if values := [factor(left, right) for factor in self.factors if factor.columns]:
+    def correlation(self, left: Tensor, right: Tensor, known: Mapping[Factor, Tensor] | None = None) -> Tensor:
+        """Return the product without the variance. The values of the factors may be ``known`` already."""
+        if values := [known[factor] if known else factor(left, right) for factor in self.factors if factor.columns]:
             return reduce(torch.mul, values)
         return left.new_ones(*left.shape[:-1], right.shape[-2])
 
@@ -76,7 +79,8 @@ class Term:
 
 def kernel_matrix(terms: Sequence[Term], left: Tensor, right: Tensor) -> Tensor:
     """Return the sum of the terms: ``(..., a, d)`` and ``(..., b, d)`` give ``(..., a, b)``."""
-    return reduce(torch.add, (term.variance * term.correlation(left, right) for term in terms))
+    known = {factor: factor(left, right) for factor in dict.fromkeys(f for term in terms for f in term.factors)}
+    return reduce(torch.add, (term.variance * term.correlation(left, right, known) for term in terms))
 
 
 def squared_distances(left: Tensor, right: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ m outputs.
 """
 
 from phidro.gp.base import ContextGP, JointSampler, Layout
-from phidro.gp.dispatch import Snapshot, bind, fantasize
+from phidro.gp.dispatch import Snapshot, bind, bind_members, fantasize
+from phidro.gp.ensemble import Family, Input, fit_ensemble
 from phidro.gp.fit import fit_hyperparameters
-
-__all__ = ["ContextGP", "JointSampler", "Layout", "Snapshot", "bind", "fantasize", "fit_hyperparameters"]
+from phidro.gp.regression import Regression

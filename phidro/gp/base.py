@@ -87,6 +87,10 @@ class ContextGP(ABC):
         """Return the posterior means, ``(B, n)``."""
         return self.marginals(x)[0]
 
+    def typical(self, x: Tensor) -> Tensor:
+        """Return the same or, under an outcome transform, the medians, which are far cheaper."""
+        return self.mean(x)
+
     @abstractmethod
     def marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the posterior means and variances, each ``(B, n)``. Rounding can leave a variance just below 0."""
@@ -105,7 +109,7 @@ class ContextGP(ABC):
 
     @abstractmethod
     def sample(self, x: Tensor, normals: Tensor) -> Tensor:
-        """Return samples at one candidate, ``(d_x,)``, from standard normal numbers. Both are ``(S, n)``."""
+        """Return samples of each candidate on its own, ``(B, S, n)``, from the same standard normals, ``(S, n)``."""
 
     @abstractmethod
     def path(self) -> Callable[[Tensor], Tensor]:

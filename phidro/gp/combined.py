@@ -82,7 +82,7 @@ class Ensemble(Outputs):
 
     def sample(self, x: Tensor, normals: Tensor) -> Tensor:
         shares = normals.tensor_split(len(self.parts))
-        return torch.cat([member.sample(x, its) for member, its in zip(self.parts, shares, strict=True)])
+        return torch.cat([member.sample(x, its) for member, its in zip(self.parts, shares, strict=True)], 1)
 
     def path(self) -> Callable[[Tensor], Tensor]:
         return self.parts[int(torch.randint(len(self.parts), (), device="cpu"))].path()

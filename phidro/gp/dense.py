@@ -14,6 +14,7 @@ from torch import Tensor
 from phidro.gp.base import Layout, constant, unwhiten, whiten
 from phidro.gp.gaussian import GaussianGP
 from phidro.gp.regression import Regression
+from phidro.gp.warp import Warp
 from phidro.kernels import RBF, Factor, Term, kernel_matrix, value_and_slope
 from phidro.memory import KnownSlopes, block_entries, require_memory
 
@@ -23,7 +24,7 @@ _UNRELATED = 1e6  # a frequency at which the phases of different levels have not
 # sum of the squared weights is small. The error is then under 1e-8 of the prior variance.
 _MANY_CONTEXTS, _DIFFUSE = 1024, 0.01
 _FEW_ROWS = 256  # up to here, a product with L^-T is faster than a triangular solve
-_ROUNDING = 1e-13  # of the prior variance; it keeps a joint covariance positive where the data leave almost none
+ROUNDING = 1e-13  # of the prior variance; it keeps a joint covariance positive where the data leave almost none
 
 
 class DenseGP(GaussianGP):
@@ -43,9 +44,10 @@ class DenseGP(GaussianGP):
         self.block_size = self._block_size(block_entries(self.contexts.device))
 
     def mean(self, x: Tensor) -> Tensor:
-        if self.regression.warp is not None:
-            return self.marginals(x)[0]
-        return self.regression.outcome(self._times(self._normalized(x), self.regression.alpha))
+        return self.typical(x) if self.regression.warp is None else self.marginals(x)[0]
+
+    def typical(self, x: Tensor) -> Tensor:
+        return self.untransform(self.regression.outcome(self._times(self._normalized(x), self.regression.alpha)))
 
     def marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
         regression = self.regression
@@ -53,6 +55,8 @@ class DenseGP(GaussianGP):
         mean, variance = regression.outcome(mean), regression.amplitude.square() * (1 - explained)
         if regression.warp is None:
             return mean, variance
+        if type(regression.warp) is Warp:
+            return regression.warp.moments(mean, variance)
         if type(regression.warp) is not Log:
             raise UnsupportedError(f"Under {type(regression.warp).__name__} a mean has no formula; use RobustModel.")
         mean = (mean + variance / 2).exp()
@@ -78,7 +82,7 @@ class DenseGP(GaussianGP):
         cross = regression.towards(points)
         whitened = whiten(regression.factor, cross)
         covariance = kernel_matrix(regression.terms, inputs, inputs) - whitened @ whitened.mT
-        covariance.diagonal(dim1=-2, dim2=-1).add_(_ROUNDING)
+        covariance.diagonal(dim1=-2, dim2=-1).add_(ROUNDING)
         return regression.outcome(cross @ regression.alpha)[None], regression.amplitude.square() * covariance[None]
 
     def between(self, left: Tensor, right: Tensor) -> Tensor:
@@ -190,12 +194,13 @@ class DenseGP(GaussianGP):
             rows, span, kernels, parts = slice(top, top + points // width), slice(left, left + width), [], []
             for term, its_x, its_c, its_towards in zip(self.in_x, in_x, self._context_parts, towards, strict=True):
                 pairs = [_joined(f, a[rows], b[span]) for f, a, b in zip(term.factors, its_x, its_c, strict=True)]
-                values = [value for value, _ in pairs] + [term.variance] * (len(self.in_x) > 1)
+                values = [value for value, _ in pairs] + [term.variance] * (len(self.in_x) > 1 or not pairs)
                 kernels.append(reduce(torch.mul, values))
                 for i, each in enumerate(its_towards):
                     if term.factors[i].columns and not term.factors[i].categorical:
                         parts.append((reduce(torch.mul, values[:i] + values[i + 1 :], pairs[i][1]), each[rows]))
-            yield rows, span, reduce(torch.add, kernels), parts
+            shape = len(x[rows]), len(self.contexts[span]), self.n_observations  # which a constant lacks
+            yield rows, span, reduce(torch.add, kernels).expand(shape), parts
 
     @constant
     def _inverse_factor(self) -> Tensor:

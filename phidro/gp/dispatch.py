@@ -1,7 +1,7 @@
 """Choosing the form of a model's GP, and keeping it for as long as the model stays the same."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -18,7 +18,7 @@ from phidro.gp.base import ContextGP, Layout
 from phidro.gp.combined import Ensemble, Outputs, WeightedSum
 from phidro.gp.dense import DenseGP
 from phidro.gp.generic import GenericGP, observe
-from phidro.gp.product import ProductGP
+from phidro.gp.product import LeastOfAlike, ProductGP
 from phidro.gp.regression import SINGLE_GPS, Regression, read
 from phidro.kernels import RBF
 
@@ -41,6 +41,16 @@ def bind(model: Model, layout: Layout, transform: PosteriorTransform | None = No
         gp = _dispatch(model, cache.regressions, layout, transform)
         cache.bound = [(Snapshot(*question), gp), *cache.bound][:_LAYOUTS_KEPT]
         return gp
+
+
+def bind_members(regressions: list[Regression], layout: Layout, alike: Sequence[list[int]] = ()) -> ContextGP:
+    """Return the GP of one regression, or the even mixture of several. For ``alike``, see ``LeastOfAlike``."""
+    # An RBF or categorical factor is a product over its columns; a Matérn one must keep to x or to c.
+    rough = [set(f.columns) for each in regressions for term in each.terms for f in term.factors if f.smoothness != RBF]
+    form = DenseGP if any(each & {*layout.x_dims} and each & {*layout.c_dims} for each in rough) else ProductGP
+    groups = [group for group in alike if layout.contexts[:, group[0]].any()]
+    forms = [LeastOfAlike(each, layout, groups) if groups else form(each, layout) for each in regressions]
+    return forms[0] if len(forms) == 1 else Ensemble(forms)
 
 
 def fantasize(model: Model, points: Tensor) -> Model:
@@ -81,11 +91,8 @@ def _dispatch(
     elif regressions is None:
         return GenericGP(model, layout, transform)
     else:
-        # An RBF or categorical factor is a product over its columns; a Matérn one must keep to x or to c.
-        rough = [set(f.columns) for term in regressions[0].terms for f in term.factors if f.smoothness != RBF]
-        form = DenseGP if any(each & {*layout.x_dims} and each & {*layout.c_dims} for each in rough) else ProductGP
-        forms = [form(each, layout) for each in regressions]
-        parts = [Ensemble(forms)] if is_ensemble(model) else [*forms]
+        groups = [regressions] if is_ensemble(model) else [[each] for each in regressions]
+        parts = [bind_members(group, layout) for group in groups]
     if transform is None:
         return parts[0] if len(parts) == 1 else Outputs(parts)
     if type(transform) is ScalarizedPosteriorTransform and transform.weights.shape == (model.num_outputs,):

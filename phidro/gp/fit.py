@@ -1,6 +1,7 @@
 """Fitting a GP's hyperparameters."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import gpytorch
@@ -11,6 +12,7 @@ from botorch.exceptions import ModelFittingError
 from botorch.fit import fit_gpytorch_mll
 from botorch.models import SingleTaskGP
 from botorch.models.gpytorch import GPyTorchModel
+from botorch.models.model import ModelList
 from botorch.optim.utils import get_parameters_and_bounds
 from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.means import ConstantMean
@@ -36,6 +38,14 @@ def fit_hyperparameters(model: GPyTorchModel) -> None:
     dense algebra and with its positive parameters on a log scale; other models are handed to BoTorch. Beyond 1,000
     rows, a plain model's hyperparameters come from a fixed random 1,000 of them. It still predicts from all.
     """
+    if isinstance(model, ModelList):
+        for member in model.models:
+            fit_hyperparameters(member)
+        return
+    if not isinstance(model, gpytorch.models.ExactGP):
+        raise ValueError(
+            f"A {type(model).__name__} is not an exact GP; use one, or give the Method a fit that suits it."
+        )
     plain = type(model) is SingleTaskGP and type(model.likelihood) is GaussianLikelihood
     if not plain or model.train_targets.ndim != 1 or hasattr(model, "input_transform"):
         fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
@@ -77,13 +87,18 @@ def fit_hyperparameters(model: GPyTorchModel) -> None:
 
     free = parameters_to_vector(parameters).detach().double().cpu().numpy()
     np.log(free, out=free, where=positive)
-    with serial_blas():
-        # A change of 1e-7 in the log posterior is far below anything that the data can tell apart.
-        result = scipy.optimize.minimize(loss, free, jac=True, method="L-BFGS-B", bounds=limits, options={"ftol": 1e-7})
-    if not np.isfinite([result.fun, *result.x]).all():
-        raise ModelFittingError("The marginal likelihood is not finite.")
-    assign(result.x)
+    # A change of 1e-7 in the log posterior is far below anything that the data can tell apart.
+    assign(minimize(loss, free, limits, ftol=1e-7)[0])
     model.eval()
+
+
+def minimize(loss: Callable, start: np.ndarray, limits: np.ndarray, **tolerances: float) -> tuple[np.ndarray, float]:
+    """Return the hyperparameters that minimise a loss, which gives its gradient too, and that loss."""
+    with serial_blas():
+        result = scipy.optimize.minimize(loss, start, jac=True, method="L-BFGS-B", bounds=limits, options=tolerances)
+    if not np.isfinite([result.fun, *result.x, *result.jac]).all():
+        raise ModelFittingError("The marginal likelihood is not finite.")
+    return result.x, result.fun
 
 
 def _negative_log_likelihood(model: SingleTaskGP, inputs: Tensor, targets: Tensor) -> Tensor:
@@ -94,10 +109,10 @@ def _negative_log_likelihood(model: SingleTaskGP, inputs: Tensor, targets: Tenso
         with gpytorch.settings.lazily_evaluate_kernels(False):
             covariance = to_dense(model.covar_module(inputs))
     mean = model.mean_module.constant if type(model.mean_module) is ConstantMean else model.mean_module(inputs)
-    return _Surprise.apply(covariance, model.likelihood.noise, targets - mean)
+    return Surprise.apply(covariance, model.likelihood.noise, targets - mean)
 
 
-class _Surprise(torch.autograd.Function):
+class Surprise(torch.autograd.Function):
     """-ln N(residual; 0, K + noise) up to a constant. Its gradient in K is (K^-1 - alpha alpha') / 2."""
 
     @staticmethod

@@ -10,10 +10,10 @@ from phidro.gp.base import ContextGP, Draws, Extend, JointSampler, constant, nex
 
 # Of each value's own variance, so that units play no part. Near contexts make the covariance singular, and with
 # less than this, rounding makes the samples too rough in x for a line search.
-_JITTER = 1e-6
+JITTER = 1e-6
 _COPIES = 6  # of a covariance matrix that are alive while it is built and factorised
 _ANCHORS = 64  # contexts whose covariance between candidates is exact
-_BLOCK = 512  # contexts of one candidate that are drawn together
+BLOCK = 512  # contexts of one candidate that are drawn together
 
 
 class GaussianGP(ContextGP):
@@ -35,12 +35,15 @@ class GaussianGP(ContextGP):
 
     def sample(self, x: Tensor, normals: Tensor) -> Tensor:
         """Exact up to 1,024 contexts. Beyond that, blocks of 512 are correlated only through the first one."""
+        return torch.stack([self._sample_one(each, normals) for each in x], -3)
+
+    def _sample_one(self, x: Tensor, normals: Tensor) -> Tensor:
         n_samples, n = normals.shape[-2:]
         shuffled = torch.randperm(n, generator=torch.Generator().manual_seed(0), device="cpu").to(x.device)
         by_context = normals.double().view(-1, n_samples, n).permute(1, 2, 0)
         each = torch.arange(n_samples, device=x.device)  # an ensemble's members take turns
         samples, first, first_normals = [], _Leading.nothing(self, x), by_context[:, :0]
-        for which, its_normals in zip(shuffled.split(_BLOCK), by_context.split(_BLOCK, 1), strict=True):
+        for which, its_normals in zip(shuffled.split(BLOCK), by_context.split(BLOCK, 1), strict=True):
             points = self.layout.join(x, which)
             mean, deviation, rows = first.followed_by(self, points[None])
             standard = torch.cat([first_normals, its_normals], 1).flatten(1) @ rows[:, 0].mT
@@ -76,7 +79,7 @@ class _Leading(NamedTuple):
             cross = gp.between(points.flatten(0, 1), self.points).unflatten(1, (len(points), -1))
             cross = cross / (deviation[..., None] * self.deviation[:, None, None, :])
         correlation = covariance / (deviation[..., None] * deviation[..., None, :])
-        return mean, deviation, next_rows(self.factor, cross, correlation, _JITTER)
+        return mean, deviation, next_rows(self.factor, cross, correlation, JITTER)
 
 
 class _Drawn(NamedTuple):
@@ -126,7 +129,7 @@ class CholeskySampler:
             rows = torch.linalg.solve_triangular(root[..., :a, :a], rows, upper=False)
             innovations = rows[..., -1, :]
             cross = innovations[..., : drawn.innovations.shape[-1]] @ drawn.innovations[:, None].mT
-            links = next_rows(drawn.links, cross, innovations @ innovations.mT, _JITTER)
+            links = next_rows(drawn.links, cross, innovations @ innovations.mT, JITTER)
             first = first._replace(innovations=innovations[:, 0], links=links[:, 0])
 
         def draws(samples: slice) -> Tensor:

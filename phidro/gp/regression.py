@@ -25,7 +25,7 @@ from torch import Tensor
 
 from phidro.gp.base import constant, extended, next_rows, unwhiten, whiten
 from phidro.kernels import RBF, Factor, Term, kernel_matrix
-from phidro.memory import require_memory
+from phidro.memory import block_entries, require_memory
 
 SINGLE_GPS = (SingleTaskGP, MixedSingleTaskGP, AdditiveMapSaasSingleTaskGP)
 _ENSEMBLES = (EnsembleMapSaasSingleTaskGP, FullyBayesianSingleTaskGP, SaasFullyBayesianSingleTaskGP)
@@ -48,6 +48,22 @@ class Regression:
     level: Tensor
     amplitude: Tensor
     warp: OutcomeTransform | None
+
+    @classmethod
+    def of(cls, terms: list[Term], inputs: Tensor, targets: Tensor, noise: Tensor) -> Self:
+        """Return the GP with mean 0 and the given kernel, with no transforms."""
+        variance = torch.stack([term.variance for term in terms]).sum()
+        terms, noise = [Term(t.variance / variance, t.factors) for t in terms], noise.expand_as(targets) / variance
+        require_memory(5 * len(inputs) ** 2, f"An exact GP on {len(inputs):,} training points", inputs.device)
+        covariance = inputs.new_zeros(len(inputs), len(inputs))
+        size = max(block_entries(inputs.device) // len(inputs), 1)
+        for end in range(size, len(inputs) + size, size):  # the lower triangle, in blocks that stay in the cache
+            covariance[end - size : end, :end] = kernel_matrix(terms, inputs[end - size : end], inputs[:end])
+        covariance.diagonal().add_(noise)
+        origin, amplitude, factor = torch.zeros_like(inputs[0]), variance.sqrt(), psd_safe_cholesky(covariance)
+        return cls(
+            terms, inputs, targets / amplitude, noise, factor, origin, origin + 1, 0 * amplitude, amplitude, None
+        )
 
     @constant
     def alpha(self) -> Tensor:
@@ -155,23 +171,9 @@ def _regression(model: Model, slot: Slot) -> Regression:
     origin, width = _read_input_transform(model, slot, inputs[0])
     warp, shift, scale = _read_outcome_transform(model, slot)
 
-    variance = torch.stack([term.variance for term in terms]).sum()
-    terms, noise = [Term(term.variance / variance, term.factors) for term in terms], noise.expand_as(targets) / variance
-    require_memory(5 * len(inputs) ** 2, f"An exact GP on {len(inputs):,} training points", inputs.device)
-    covariance = kernel_matrix(terms, inputs, inputs)
-    covariance.diagonal().add_(noise)
-    return Regression(
-        terms,
-        inputs,
-        targets=(targets - prior_mean) / variance.sqrt(),
-        noise=noise,
-        factor=psd_safe_cholesky(covariance),
-        origin=origin,
-        width=width,
-        level=(shift + scale * prior_mean).to(inputs),
-        amplitude=scale * variance.sqrt(),
-        warp=warp,
-    )
+    plain = Regression.of(terms, inputs, targets - prior_mean, noise)
+    level, amplitude = (shift + scale * prior_mean).to(inputs), scale * plain.amplitude
+    return replace(plain, origin=origin, width=width, level=level, amplitude=amplitude, warp=warp)
 
 
 def _read_input_transform(model: Model, slot: Slot, like: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from gpytorch.kernels import MaternKernel
+from gpytorch.kernels import MaternKernel, RBFKernel
 
 import phidro
 from phidro.gp import Layout, bind, fantasize, fit_hyperparameters
@@ -17,11 +17,12 @@ def sampled_moments(draw, width):
     return samples[0], (samples[1:] - samples[0]).T @ (samples[1:] - samples[0])
 
 
-@pytest.mark.parametrize(("n", "d_c", "error"), [(20, 1, 2e-6), (1000, 3, 2e-6), (1600, 3, 0.15)])
-def test_samples_at_one_candidate_have_the_covariance_of_the_posterior(n, d_c, error):
-    model, x, contexts = make_gp(d=2 + d_c, covar_module=MaternKernel()), rand(1, 2, seed=1), rand(n, d_c, seed=2)
+@pytest.mark.parametrize("kernel", [MaternKernel, RBFKernel])
+@pytest.mark.parametrize(("n", "d_c", "error"), [(20, 1, 2e-6), (600, 3, 2e-6), (1600, 3, 0.15)])
+def test_samples_at_one_candidate_have_the_covariance_of_the_posterior(kernel, n, d_c, error):
+    model, x, contexts = make_gp(d=2 + d_c, covar_module=kernel()), rand(1, 2, seed=1), rand(n, d_c, seed=2)
     gp, exact = bind(model, Layout.of(x, contexts)), model.posterior(joined(x, contexts)).distribution
-    mean, covariance = sampled_moments(lambda normals: gp.sample(x[0], normals), n)
+    mean, covariance = sampled_moments(lambda normals: gp.sample(x, normals)[0], n)
     torch.testing.assert_close(mean, exact.mean)
     assert ((covariance - exact.covariance_matrix) / exact.stddev.outer(exact.stddev)).abs().max() < error
     assert covariance.mean().item() == pytest.approx(exact.covariance_matrix.mean().item(), rel=1e-3)

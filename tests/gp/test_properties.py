@@ -64,7 +64,7 @@ def cases(draw, transforms):
     )
     model.likelihood.noise = draw(st.sampled_from([2e-4, 1e-2, 1.0]))
     c_dims = draw(st.lists(st.sampled_from(range(D)), min_size=1, max_size=3, unique=True))
-    x = points(3, seed + 100)[:, [dim for dim in range(D) if dim not in c_dims]]
+    x = points(9, seed + 100)[:, [dim for dim in range(D) if dim not in c_dims]]
     contexts = points(draw(st.sampled_from([1, 7, 120])), seed + 200)[:, c_dims]
     return model.eval(), Layout.of(x, contexts, c_dims), x
 
@@ -91,7 +91,7 @@ def test_averages_and_their_covariances_are_those_of_the_joint_posterior(case):
     model, layout, x = case
     gp, n, others = bind(model, layout), len(layout.contexts), points(2, 300)
     weights = rand(len(x), n).softmax(-1)
-    joint = model.posterior(torch.cat([layout.join(x), others.expand(3, -1, -1)], 1)).distribution.covariance_matrix
+    joint = model.posterior(torch.cat([layout.join(x), others.expand(9, -1, -1)], 1)).distribution.covariance_matrix
     with_average = (weights[:, None] @ joint[:, :n])[:, 0]
     assert_close(gp.variance_of_average(x, weights), (with_average[:, :n] * weights).sum(-1))
     assert_close(gp.covariance(x, weights, others), with_average[:, n:])

@@ -1,0 +1,206 @@
+"""A family of GPs for real responses, and an ensemble that allows for what the data leave open about them.
+
+    k = a k_x k_c + b k_x + c k_c + constant + d [same cell]
+
+k_x and k_c are each a Matérn or RBF factor in the numbers times a factor in the levels. The last term exists only if
+every input is discrete: a cell then has a deviation of its own, which only replicates can tell from noise. With a real
+input, noise is never part of f, or the adversary would exploit it. The GP is that of the warped outcome.
+
+The hyperparameters are functions of a vector z whose prior is standard normal. It holds seven general ones, then a
+length for each input, and then a deviation from that length for each column.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from phidro.gp.fit import Surprise, minimize
+from phidro.gp.regression import Regression
+from phidro.gp.warp import Stretch, Warp
+from phidro.kernels import RBF, Factor, Term, kernel_matrix
+from phidro.memory import value_and_gradient
+
+# The mean and the standard deviation of the logarithms of a, b, c and the noise with d, in variances of the warped
+# outcome; of d over the noise; and of the warp's two strengths. Real inputs can be known far more precisely than cells.
+_REAL_PRIORS = [*[(-1.0, 1.5)] * 3, (-3.5, 2.0), (1.5, 2.0), (-3.0, 2.0), (-3.0, 2.0)]
+_DISCRETE_PRIORS = [*[(-1.0, 1.0)] * 3, (-2.5, 1.0), *_REAL_PRIORS[4:]]
+_GENERAL = len(_REAL_PRIORS)
+_SMOOTHNESSES = [2.5, RBF, 0.5]
+# Multiples of a row's misfit, set by the coverage on cliffs and on tables. A cell's own term already explains most.
+_MOVE, _MOVE_OF_CELLS = 3.0, 1.25
+_LIMIT = 7.0  # of each entry of z
+_MOST_ROWS = 512  # to fit on; every member is conditioned on all
+
+
+class Input(NamedTuple):
+    """One parameter or context, and its columns."""
+
+    kind: Literal["real", "integer", "levels"]
+    columns: list[int]
+    is_context: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    """The GPs of standardised ``targets``, ``(N,)``, at ``points``, ``(N, d)``, that have one smoothness."""
+
+    inputs: list[Input]
+    points: Tensor
+    targets: Tensor
+    smoothness: float = 2.5
+    warped: bool = False
+
+    def mode(self, start: Tensor | None = None) -> "Mode":
+        """Return the most probable hyperparameters."""
+        rows, size = _some_cells(self.points), _GENERAL + len(self.inputs) + self.points.shape[-1]
+
+        def loss(z: np.ndarray) -> tuple[float, np.ndarray]:
+            value, gradient = value_and_gradient(lambda z: self.loss(z, rows), self.points.new_tensor(z))
+            return value.item(), gradient.cpu().numpy()
+
+        # From long lengths, the search can settle on an input that does nothing and wiggles in another.
+        short = [0.0] * _GENERAL + [-1.5 * (each.kind != "levels") for each in self.inputs]
+        first = np.pad(short, (0, self.points.shape[-1])) if start is None else start.cpu().numpy()
+        z, least = minimize(loss, first, np.tile([-_LIMIT, _LIMIT], (size, 1)), ftol=1e-5, gtol=0.05)
+        return Mode(self, rows, self.points.new_tensor(z), least)
+
+    def loss(self, z: Tensor, rows: Tensor) -> Tensor:
+        """Return -ln p(z, the targets of some rows), up to a constant."""
+        terms, noise, stretch = self.parts(z)
+        g, slopes = stretch(self.targets[rows]) if stretch else (self.targets[rows], torch.ones_like(noise))
+        covariance = kernel_matrix(terms, self.points[rows], self.points[rows])
+        return Surprise.apply(covariance, noise[None], g) - slopes.log().sum() + z @ z / 2
+
+    def regression(self, z: Tensor, kinship: float = 0.5) -> Regression:
+        """Return the GP with these hyperparameters, given all the rows.
+
+        The levels that no row has may have been left out for one reason, as when all the chlorides are. So they may
+        differ from the others together: ``kinship`` scales the covariance between the two groups.
+        """
+        terms, noise, stretch = self.parts(z)
+        for each in self.inputs:
+            if each.kind == "levels" and (untested := [i for i in each.columns if not self.points[:, i].any()]):
+                lengths = z.new_full((len(untested),), (-2 * math.log(kinship)) ** -0.5)
+                novel = Factor(RBF, untested, lengths, pooled=True)
+                terms = [Term(term.variance, term.factors and [*term.factors, novel]) for term in terms]
+        g = stretch(self.targets)[0] if stretch else self.targets
+        return replace(Regression.of(terms, self.points, g, noise), warp=stretch and Warp(stretch, noise))
+
+    @property
+    def is_discrete(self) -> bool:
+        return all(each.kind != "real" for each in self.inputs)
+
+    def parts(self, z: Tensor) -> tuple[list[Term], Tensor, Stretch | None]:
+        """Return the kernel, the variance of the noise and the warp."""
+        general, by_input, by_column = z.split([_GENERAL, len(self.inputs), self.points.shape[-1]])
+        centre, spread = z.new_tensor(_DISCRETE_PRIORS if self.is_discrete else _REAL_PRIORS).T
+        values = torch.addcmul(centre, spread, general).exp()
+        (a, b, c, residual, odds), n = values[:5], len(self.inputs)
+        owners = [i for i, each in enumerate(self.inputs) for _ in each.columns]
+        numeric = 0.45 * math.sqrt(n) * (0.75 * by_input[owners]).exp()
+        levels = math.sqrt(n) * ((by_input[owners] + by_column / 2) / -2).exp()  # they share their input's prior
+        kinds = [(("real", "integer"), self.smoothness, numeric), (("levels",), RBF, levels)]
+        in_x, in_c = (
+            [Factor(nu, at, lengths[at]) for names, nu, lengths in kinds if (at := self._columns(names, side))]
+            for side in ([False], [True])
+        )
+        terms = [Term(a, in_x + in_c), Term(b, in_x), Term(c, in_c), Term(z.new_tensor(0.5), [])]
+        if self.is_discrete:
+            cell = [
+                Factor(RBF, columns, z.new_full((len(columns),), 0.1), categorical=kind == "integer")
+                for kind in ("integer", "levels")
+                if (columns := self._columns([kind], [False, True]))
+            ]
+            terms, residual = [*terms, Term(residual * odds / (1 + odds), cell)], residual / (1 + odds)
+        noise = residual + 1e-7 + 1e-10 * (a + b + c)  # which keeps the covariance positive definite in float64
+        return terms, noise, Stretch(self.targets, values[5:]) if self.warped else None
+
+    def _columns(self, kinds: Sequence[str], sides: list[bool]) -> list[int]:
+        return [i for each in self.inputs if each.kind in kinds and each.is_context in sides for i in each.columns]
+
+
+class Mode(NamedTuple):
+    """The most probable z of a family, and its loss on the rows that were used."""
+
+    family: Family
+    rows: Tensor
+    z: Tensor
+    loss: float
+
+    def draw(self, pairs: int) -> list[Tensor]:
+        """Return pairs of z on either side of the mode, by Laplace's approximation. Columns keep their deviations."""
+        size, step = _GENERAL + len(self.family.inputs), 1e-3
+        normals = torch.randn(pairs, size, device="cpu").to(self.z)
+        units = torch.eye(size, len(self.z)).to(self.z)
+        here, *moved = (value_and_gradient(self._loss, z)[1][:size] for z in [self.z, *(self.z + step * units)])
+        hessian = (torch.stack(moved) - here) / step
+        curvatures, axes = torch.linalg.eigh((hessian + hessian.T) / 2)
+        # The data never make a hyperparameter less certain than its prior did.
+        moves = normals @ (axes * curvatures.clamp(min=1).rsqrt()) @ axes.T @ units
+        rises = normals.square().sum(-1) / 2
+        return [self._near(sign * move, rise) for move, rise in zip(moves, rises, strict=True) for sign in (1, -1)]
+
+    def _near(self, move: Tensor, rise: Tensor) -> Tensor:
+        """The posterior can fall far more steeply on one side than a normal does. There the move is shortened."""
+        for _ in range(6):
+            if self._loss(z := (self.z + move).clamp(-_LIMIT, _LIMIT)) <= self.loss + rise + 1:
+                return z
+            move = 0.6 * move
+        return self.z
+
+    def _loss(self, z: Tensor) -> Tensor:
+        return self.family.loss(z, self.rows)
+
+
+def fit_ensemble(
+    inputs: list[Input], points: Tensor, targets: Tensor, size: int
+) -> tuple[Regression, list[Regression]]:
+    """Return the most probable GP, and an even number of equally likely ones. It uses torch's global generator.
+
+    The members differ in their smoothness, their hyperparameters, their warp and their view of untested levels.
+    """
+    smoothnesses = _SMOOTHNESSES if any(each.kind != "levels" for each in inputs) else [RBF]
+    modes = [Family(inputs, points, targets, each, warped=True).mode() for each in smoothnesses]
+    modes.sort(key=lambda mode: mode.loss)
+    likeliest, discrete = modes[0].family.regression(modes[0].z), modes[0].family.is_discrete
+    chances = torch.tensor([-mode.loss for mode in modes], device="cpu").softmax(0)
+    misfits, plain = {True: _misfit(likeliest)}, 0
+    if not discrete and size >= 8 and modes[0].family.parts(modes[0].z)[2].strengths.max() > 1:  # type: ignore[union-attr]
+        # A warp is judged mostly where the outcomes crowd, and can bend a plain trend there. A quarter go without it.
+        unwarped, plain = replace(modes[0].family, warped=False).mode(modes[0].z), size // 8
+        misfits[False] = _misfit(unwarped.family.regression(unwarped.z))
+    warped = size // 2 - plain
+    picks = torch.searchsorted(chances.cumsum(0)[:-1], (torch.arange(warped, device="cpu") + 0.5) / warped)
+    counts = [*zip(modes, picks.bincount().tolist(), strict=False), *([(unwarped, plain)] if plain else [])]
+    drawn = [(mode.family, z) for mode, pairs in counts if pairs for z in mode.draw(pairs)]
+    kinships = ((torch.randperm(size, device="cpu") + 0.5) / size).tolist()
+    signs = torch.randn(size // 2, 1, len(points), device="cpu").sign().to(points) * points.new_tensor([[1], [-1]])
+    members = []
+    for (family, z), kinship, its_signs in zip(drawn, kinships, signs.flatten(0, 1), strict=True):
+        member = family.regression(z, kinship)
+        moves = (_MOVE_OF_CELLS if discrete else _MOVE) * its_signs * misfits[family.warped] / member.amplitude
+        members.append(replace(member, targets=member.targets + moves))
+    return likeliest, members
+
+
+def _misfit(gp: Regression) -> Tensor:
+    """Return how far each row is from its leave-one-out prediction, beyond what the GP expects.
+
+    Each member moves the rows by a multiple of this, up or down at random: a wild bootstrap. Members then disagree
+    where the noise is larger than elsewhere, or where no kernel fits, as at a cliff. On average no row moves.
+    """
+    variance = 1 / torch.cholesky_inverse(gp.factor).diagonal()
+    excess = (variance * gp.alpha).square() - 2 * variance
+    return gp.amplitude * excess.clamp(min=0).sqrt()
+
+
+def _some_cells(points: Tensor) -> Tensor:
+    """Return the positions of a fixed random choice of rows, in which replicates stay together."""
+    cells = np.unique(points.cpu().numpy(), axis=0, return_inverse=True)[1].ravel()
+    order = np.argsort(np.random.default_rng(0).permutation(len(points))[cells], kind="stable")
+    return torch.from_numpy(np.sort(order[:_MOST_ROWS])).to(points.device)
