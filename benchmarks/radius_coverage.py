@@ -52,7 +52,9 @@ def main() -> None:
         ("value", value_covered, [*VALUES], for_value),
         ("distribution", distribution_covered, [*PROBABILITIES], for_distribution | {"tv": 1}),
     ]:
-        print(f"\n{rule}:{LEVEL}, percent covered\n\n| Divergence | Samples | {' | '.join(truths)} |\n" + "|---" * 5 + "|")
+        print(
+            f"\n{rule}:{LEVEL}, percent covered\n\n| Divergence | Samples | {' | '.join(truths)} |\n" + "|---" * 5 + "|"
+        )
         for name, least in accepted.items():
             for n, label in [(5, "5"), (100, "100"), (least, f"{least:,}, the least accepted")]:
                 shares = " | ".join(f"{100 * covered(name, n, truth):.1f}" for truth in truths)

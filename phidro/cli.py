@@ -16,6 +16,8 @@ from rich.table import Table
 if TYPE_CHECKING:
     import pandas as pd
 
+    from phidro.campaign import Study
+    from phidro.campaign.sheet import Sheet
     from phidro.study import Optimizer
 
 StudyPath = Annotated[Path, typer.Argument(metavar="STUDY.yaml", help="The study's settings.")]
@@ -42,15 +44,8 @@ def suggest(
     n: Annotated[int, typer.Option("-n", min=1, help="How many experiments.")] = 1,
 ) -> None:
     """Print the next experiments as CSV. In the data file they are pending until their outcomes are filled in."""
-    from phidro.campaign import Study
-    from phidro.campaign.sheet import Sheet
-
     with _plain_errors():
-        study = Study.load(study_file)
-        sheet = Sheet.read(data, study.columns) if data.exists() else Sheet.empty(study.columns)
-        optimizer = study.optimizer()
-        optimizer.tell(sheet.rows)
-        _say_what_was_read(data, optimizer)
+        _, optimizer, sheet = _read(study_file, data, may_be_new=True)
         rows = optimizer.ask(n)
     typer.echo(sheet.format(rows, appending=_is_standard_output(data)).encode(), nl=False)
 
@@ -65,13 +60,10 @@ def recommend(
     with _plain_errors():
         if plot and (plot.suffix.lower() not in (".png", ".pdf", ".svg") or plot.resolve() == data.resolve()):
             raise ValueError(f"--plot needs a file of its own that ends in .png, .pdf or .svg, got {plot}.")
-        from phidro.campaign import Study
         from phidro.campaign.summary import summarize
 
-        study = Study.load(study_file)
-        optimizer = study.optimizer(data)
-        _say_what_was_read(data, optimizer)
-        for part in summarize(optimizer, study.divergence):
+        study, optimizer, sheet = _read(study_file, data, may_be_new=False)
+        for part in summarize(study, optimizer, sheet):
             typer.echo(part) if isinstance(part, str) else _print_table(part)
         if plot:
             from phidro.plots import overview
@@ -120,13 +112,18 @@ def _print_table(cells: "pd.DataFrame") -> None:
     Console(width=10**5, markup=False, emoji=False).print(table)  # a narrow terminal must not cut figures short
 
 
-def _say_what_was_read(data: Path, optimizer: "Optimizer") -> None:
-    from phidro.study.history import FAILED
+def _read(study_file: Path, data: Path, may_be_new: bool) -> tuple["Study", "Optimizer", "Sheet"]:
+    """Read both files, and say what the data hold."""
+    from phidro.campaign import Study
+    from phidro.campaign.sheet import Sheet
+    from phidro.campaign.summary import what_was_read
 
-    outcomes = optimizer.history[optimizer.outcome]
-    pending, failed = outcomes.isna().sum(), (outcomes == FAILED).sum()
-    counts = f"{len(outcomes) - pending - failed} finished, {pending} pending, {failed} failed"
-    typer.echo(f"{data}: {counts}." if data.exists() else f"{data} does not exist, so this is a new study.", err=True)
+    study, new = Study.load(study_file), may_be_new and not data.exists()
+    sheet, optimizer = Sheet.empty(study.columns) if new else Sheet.read(data, study.columns), study.optimizer()
+    optimizer.tell(sheet.rows)
+    for line in ["it does not exist, so this is a new study."] if new else what_was_read(optimizer, sheet):
+        typer.echo(f"{data}: {line}", err=True)
+    return study, optimizer, sheet
 
 
 def _is_standard_output(path: Path) -> bool:

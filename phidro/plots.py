@@ -127,8 +127,7 @@ def _draw_progress(axes: Axes, optimizer: Optimizer) -> None:
     history = optimizer.history.rename(index=lambda position: position + 1)
     failed = history[optimizer.outcome] == FAILED
     finished = history[~failed].dropna(subset=optimizer.outcome)
-    decisions = [{name: row[name] for name in optimizer.parameters} for row in finished.to_dict("records")]
-    worst = np.ravel(optimizer.sweep(decisions, [optimizer.radius]).values)
+    worst = optimizer._screen_results()
     best = (np.maximum if optimizer.maximize else np.minimum).accumulate(worst)
     axes.plot(finished[optimizer.outcome].astype(float), "o", color=_GREY, markersize=4, label="Measured")
     axes.step(finished.index, best, where="post", color=COLOURS[0], label="Best predicted worst case so far")

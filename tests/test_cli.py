@@ -79,6 +79,37 @@ def test_recommend_sets_the_robust_choice_beside_the_best_on_average_and_plots()
     assert Path(DATA).read_bytes() == before
 
 
+def test_recommend_names_mistyped_rows_and_says_whether_the_choice_depends_on_them():
+    Path("s.yaml").write_text(
+        "parameters: {k: {levels: [a, b]}}\ncontexts: {c: {low: 0, high: 1}, lot: {levels: [u, v]}}\n"
+        "outcome: y\nradius: 0.1\ndivergence: tv\n"
+    )
+    rows = [[k, c / 10, "u", round((k == "a") + 5 + c / 10, 2)] for k in "ab" for c in range(11)]
+
+    def printed(position, column, value):
+        changed = [row.copy() for row in rows]
+        changed[position][column] = value
+        Path("d.csv").write_text("A title\nk,c,lot,y\n" + "".join(",".join(map(str, row)) + "\n" for row in changed))
+        return phidro("recommend", "s.yaml", "d.csv").stdout
+
+    assert "Check row" not in (clean := printed(0, 1, 0))
+    assert "No result has lot v" in clean
+    assert re.search(
+        r"row 8: y -1e\+50 is far from .* depends on it: otherwise it would be k a\.", printed(5, 3, -1e50)
+    )
+    assert re.search(r"row 17: y -54 is far from .* does not depend on it", printed(14, 3, -54))
+    assert re.search(r"row 12: c 9 is far outside its range", printed(9, 1, 9))
+
+
+def test_a_pending_row_that_a_later_one_seems_to_answer_is_named_and_stays_pending():
+    Path("new.csv").write_text(
+        "resin,hardener,thinner,surface,humidity,adhesion\nepoxy,10.04,5,,,\n\nepoxy,10,5,steel,50,7\n"
+    )
+    said = phidro("suggest", STUDY, "new.csv").stderr
+    assert "1 finished, 1 pending" in said
+    assert "row 2 is pending, but row 4 looks like its result" in said
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -18,6 +18,7 @@ from phidro.ambiguity import AmbiguitySet, PhiBall
 from phidro.divergences import as_numbers, weights_derivative
 from phidro.gp import ContextGP, Layout, bind
 from phidro.memory import map_blocks
+from phidro.models.posterior import check_directions
 from phidro.space import Score
 
 
@@ -42,7 +43,7 @@ class ContextAcquisition(AnalyticAcquisitionFunction):
     ) -> None:
         super().__init__(model, posterior_transform)
         self.ball = ball
-        self.maximize = maximize
+        [self.maximize] = check_directions(maximize, 1)
         self.context_dims = context_dims
 
     @t_batch_mode_transform(expected_q=1)

@@ -71,7 +71,7 @@ def distribution_coverage(
     generator, covered = np.random.default_rng(seed), 0
     for rows in _blocks(trials, len(truth)):
         empirical = torch.from_numpy(generator.multinomial(samples, truth, rows) / samples)
-        covered += int((divergence.between(torch.from_numpy(truth), empirical) <= radius).sum())
+        covered += int((divergence._between(torch.from_numpy(truth), empirical) <= radius).sum())
     return covered / trials
 
 

@@ -8,7 +8,12 @@ from botorch.acquisition import AcquisitionFunction
 from botorch.models.model import Model
 from torch import Tensor
 
-from phidro.acquisition import ContextAcquisition, DualUpperConfidenceBound, RobustUpperConfidenceBound
+from phidro.acquisition import (
+    ContextAcquisition,
+    DualUpperConfidenceBound,
+    RobustPosteriorMean,
+    RobustUpperConfidenceBound,
+)
 from phidro.acquisition.analytic import standard_deviation
 from phidro.ambiguity import AmbiguitySet, MMDBall, PhiBall, data_driven_mmd_radius
 from phidro.divergences import as_divergence
@@ -89,8 +94,8 @@ METHODS = {
     "pointwise": Method(acquisition=_pointwise),
     "dual": Method(acquisition=partial(DualUpperConfidenceBound, beta=_BETA)),
     "closed_form": Method(acquisition=partial(ClosedForm, beta=_BETA), criterion=partial(ClosedForm, beta=0)),
-    "mmd": Method(ambiguity=_matched_mmd, acquisition=_pointwise),
-    "mmd_data_driven": Method(ambiguity=_data_driven_mmd, acquisition=_pointwise),
+    "mmd": Method(ambiguity=_matched_mmd, acquisition=_pointwise, criterion=RobustPosteriorMean),
+    "mmd_data_driven": Method(ambiguity=_data_driven_mmd, acquisition=_pointwise, criterion=RobustPosteriorMean),
     "stableopt": Method(ambiguity=_worst_context, acquisition=_pointwise, context=_most_pessimistic),
     "gp_ucb": Method(model=_context_blind_gp, ambiguity=_any_one_context, acquisition=_pointwise, context=by_chance),
     "random": Method(acquisition=None),

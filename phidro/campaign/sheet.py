@@ -99,6 +99,7 @@ class Sheet:
     rows: list[Row]
     header: Header
     file: CsvText
+    numbers: Sequence[int] = ()  # of those rows
     delimiter: str = ","
     decimal: str = "."
 
@@ -122,7 +123,7 @@ class Sheet:
             rows = [columns.experiment(number, record, decimals) for number, record in records.items()]
         except ValueError as error:
             raise ValueError(f"{path}, {error}.") from None
-        return cls(rows, header, file, delimiter, _only(in_file) or ".")
+        return cls(rows, header, file, list(records), delimiter, _only(in_file) or ".")
 
     def format(self, rows: Sequence[Row], appending: bool = False) -> str:
         """Return rows as CSV in the file's own dialect and columns: under a header, or as the rest of the file."""

@@ -16,7 +16,6 @@ from phidro.space.parameters import Real, Space
 
 Loss = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
-_MAX_STEPS = 100
 _ENUMERATED = 4096  # a finite space up to this size is scored whole
 _ALTERNATIONS = 3
 _DISCRETE_STEPS = 20
@@ -34,6 +33,7 @@ class Region:
         limits: Linear constraints, as a matrix, ``(k, d)``, and the least and the greatest value of each row.
         place: Turns coordinates, ``(B, d)``, into the points that are scored.
         tolerance: The gain, in standard deviations of the outcome, below which a step is the last.
+        steps: The most steps.
     """
 
     units: np.ndarray
@@ -41,6 +41,7 @@ class Region:
     limits: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
     place: Callable[[Tensor], Tensor] = torch.clone
     tolerance: float = 2e-7
+    steps: int = 100
 
     def maximize(self, function: Callable[[Tensor], Tensor], starts: Tensor) -> Tensor:
         """Return a local maximum of a function of coordinates from each start, by L-BFGS-B or, under limits, SLSQP."""
@@ -81,7 +82,8 @@ class Region:
             method="SLSQP" if constraints else "L-BFGS-B",
             bounds=optimize.Bounds(*(self.bounds - start)[:, free] / units[free]),
             constraints=constraints,
-            options={"maxiter": _MAX_STEPS, "ftol": self.tolerance},
+            options={"maxiter": self.steps, "ftol": self.tolerance}
+            | ({} if constraints else {"maxfun": 2 * self.steps}),
         )
         point = moved(found.x)
         for bound in self.bounds:  # adding a move can miss a bound by a rounding
@@ -144,11 +146,11 @@ class Domain:
         scores = torch.cat([score.at(points), raw_scores])
         return torch.cat([points, raw])[scores.argsort(descending=True, stable=True)]
 
-    def improve(self, score: Score, points: Tensor) -> Tensor:
-        """Return a local maximum from each start: ascend in the numbers and change the levels, in turn."""
+    def improve(self, score: Score, points: Tensor, climb: bool = True) -> Tensor:
+        """Return a local maximum from each start: ascend in the numbers and, with ``climb``, change levels in turn."""
         for _ in range(_ALTERNATIONS):
             points = self._ascend(score, points)
-            climbed = self._climb(score, points) if self.space.discrete_columns else points
+            climbed = self._climb(score, points) if climb and self.space.discrete_columns else points
             if torch.equal(climbed, points):
                 break
             points = climbed

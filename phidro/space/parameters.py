@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import Any, ClassVar
 
 import numpy as np
@@ -191,16 +191,20 @@ class Space:
         """Return whether a checked row has all of this space's values."""
         return self.parameters.keys() <= row.keys()
 
+    def columns(self, name: str, levels: Sequence[Hashable]) -> list[int]:
+        """Return the column of each of some levels of a categorical parameter."""
+        columns = dict(zip(getattr(self.parameters[name], "levels", ()), count(self.spans[name].start), strict=False))
+        return [columns[level] for level in levels]
+
     def encode(self, rows: Sequence[Mapping[str, Any]]) -> Tensor:
         """Return checked rows as points, ``(len(rows), width)``."""
         points = np.zeros((len(rows), self.width))
         for name, kind in self.parameters.items():
-            start, values = self.spans[name].start, [row[name] for row in rows]
+            values = [row[name] for row in rows]
             if isinstance(kind, Categorical):
-                columns = {level: column for column, level in enumerate(kind.levels, start)}
-                points[range(len(rows)), [columns[value] for value in values]] = 1
+                points[range(len(rows)), self.columns(name, values)] = 1
             else:
-                points[:, start] = [kind.encode(value)[0] for value in values]
+                points[:, self.spans[name].start] = [kind.encode(value)[0] for value in values]
         return torch.from_numpy(points)
 
     def decode(self, points: Tensor) -> list[Row]:

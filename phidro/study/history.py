@@ -1,11 +1,17 @@
 """The experiments of a study: finished, pending and failed."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from decimal import Decimal
+from itertools import islice
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
 
 from phidro.space import Row, Space
 from phidro.space.parameters import Categorical, Parameter, Real, as_number, is_blank
@@ -20,100 +26,156 @@ ROUNDING = 0.01  # a real value within this share of its range from a planned on
 class Ledger:
     """Rows in the order told. The outcome is a number, ``FAILED``, or ``None`` while the experiment is pending.
 
-    Only a finished row is sure to have every context. No result matches a pending row above it, so telling a
-    history to an empty one reproduces it.
+    Only a finished row is sure to have every context. Those of a pending row are part of the plan if they are
+    ``chosen``, and otherwise a forecast.
     """
 
-    def __init__(self, decisions: Space, contexts: Space, outcome: str) -> None:
-        self._decisions, self._contexts, self._outcome = decisions, contexts, outcome
-        self._kinds = decisions.parameters | contexts.parameters
+    def __init__(self, decisions: Space, contexts: Space, outcome: str, chosen: bool) -> None:
+        self.decisions, self.contexts, self.outcome = decisions, contexts, outcome
+        self.kinds = decisions.parameters | contexts.parameters
+        self.planned = self.kinds if chosen else decisions.parameters
         self.rows: list[Row] = []
 
     @property
     def finished(self) -> list[Row]:
-        return [row for row in self.rows if isinstance(row[self._outcome], float)]
+        return [row for row in self.rows if isinstance(row[self.outcome], float)]
 
     @property
     def pending(self) -> list[Row]:
-        return [row for row in self.rows if row[self._outcome] is None]
+        return [row for row in self.rows if row[self.outcome] is None]
 
     @property
     def failed(self) -> list[Row]:
-        return [row for row in self.rows if row[self._outcome] == FAILED]
+        return [row for row in self.rows if row[self.outcome] == FAILED]
+
+    @property
+    def ended(self) -> list[Row]:
+        """The finished rows and the failed ones."""
+        return [row for row in self.rows if row[self.outcome] is not None]
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether the outcomes are constant, or so within each context, and say nothing about the decision."""
+        rows, by_context = self.finished, defaultdict(set)
+        for row in rows:
+            by_context[tuple(map(row.get, self.contexts.parameters))].add(row[self.outcome])
+        distinct = [*by_context.values()]
+        return max(map(len, distinct)) == 1 and (2 * len(distinct) <= len(rows) or len(set.union(*distinct)) == 1)
+
+    def untested(self, contexts: list[Row]) -> dict[str, list[Hashable]]:
+        """Return, by name, the levels of these contexts that no finished row has."""
+        untested = {}
+        for name, kind in self.contexts.parameters.items():
+            missing = {row[name] for row in contexts} - {row[name] for row in self.finished}
+            if missing and isinstance(kind, Categorical):
+                untested[name] = [level for level in kind.levels if level in missing]
+        return untested
+
+    def encoded_context(self, row: Row) -> Tensor | None:
+        """Return a row's context as the model sees it, if it is known."""
+        return self.contexts.encode([row])[0] if self.contexts.covers(row) else None
 
     def add(self, told: Rows) -> None:
-        """Record all of the rows or, if one is wrong, none."""
-        rows = list(self.rows)
-        waiting = [position for position, row in enumerate(rows) if row[self._outcome] is None]
-        for label, given in self._labelled(told):
+        """Record all of the rows or, if one is wrong, none. Results settle the pending rows of earlier calls only."""
+        new = []
+        for label, given in islice(self._labelled(told), MAX_ROWS + 1):
             try:
-                row = self._check(given)
+                new.append(self._check(given))
             except ValueError as error:
                 raise ValueError(f"Row {label}: {error}. Nothing was recorded.") from None
-            if row[self._outcome] is None:
-                waiting.append(len(rows))
-                rows.append(row)
-            elif gaps := {place: gap for place in waiting if (gap := self._gap(rows[place], row)) < math.inf}:
-                # The nearest match is settled. It trades places with the first, which keeps the class's promise.
-                first, nearest = min(gaps), min(gaps, key=gaps.__getitem__)
-                rows[nearest], rows[first] = rows[first], rows[nearest] | row
-                waiting.remove(first)
-            else:
-                rows.append(row)
-            if len(rows) > MAX_ROWS:
-                raise ValueError(f"A study holds at most {MAX_ROWS:,} rows, for an exact GP. Nothing was recorded.")
-        self.rows = rows
+        rows = self.rows + new
+        settled = self._matches(rows, lambda plan, result: (plan < len(self.rows)) & (result >= len(self.rows)))
+        if len(rows) - len(settled) > MAX_ROWS:
+            raise ValueError(f"A study holds at most {MAX_ROWS:,} rows, for an exact GP. Nothing was recorded.")
+        for result, plan in settled.items():
+            rows[plan] = {name: value for name, value in rows[plan].items() if name in self.planned} | rows[result]
+        self.rows = [row for position, row in enumerate(rows) if position not in settled]
+
+    def answered(self) -> dict[int, int]:
+        """Return the position of each pending row that a result further down matches, and that of the result."""
+        return dict(sorted((plan, result) for result, plan in self._matches(self.rows, np.less).items()))
 
     def table(self) -> pd.DataFrame:
         """Return the rows, with NaN for whatever is not known yet."""
         columns = {
             name: pd.Series([row.get(name, math.nan) for row in self.rows], dtype=_dtype(kind))
-            for name, kind in self._kinds.items()
+            for name, kind in self.kinds.items()
         }
-        outcomes = [math.nan if row[self._outcome] is None else row[self._outcome] for row in self.rows]
-        return pd.DataFrame(columns | {self._outcome: pd.Series(outcomes, dtype=object if self.failed else float)})
+        outcomes = [math.nan if row[self.outcome] is None else row[self.outcome] for row in self.rows]
+        return pd.DataFrame(columns | {self.outcome: pd.Series(outcomes, dtype=object if self.failed else float)})
 
     def _labelled(self, told: Rows) -> Iterator[tuple[Any, Mapping[str, Any]]]:
         if not isinstance(told, pd.DataFrame):
             yield from enumerate(map(dict, [told] if isinstance(told, Mapping | pd.Series) else told))
             return
         names = list(told.columns)
-        for name in [*self._kinds, self._outcome]:
+        for name in [*self.kinds, self.outcome]:
             if names.count(name) > 1:
                 raise ValueError(f"The table has two columns named {name!r}. Nothing was recorded.")
         for label, *cells in told.itertuples(name=None):
             row = dict(zip(names, cells, strict=True))
-            if self._outcome in row:
-                row[self._outcome] = _outcome_of_cell(row[self._outcome])
+            if self.outcome in row:
+                row[self.outcome] = _outcome_of_cell(row[self.outcome])
             yield label, row
 
     def _check(self, row: Mapping[str, Any]) -> Row:
-        decision, name = self._decisions.check(row), self._outcome
+        decision, name = self.decisions.check(row), self.outcome
         hint = f"give None if the experiment is pending, or {FAILED!r}"
         if name not in row:
             raise ValueError(f"{name!r} is missing; {hint}")
         outcome = row[name]
         if outcome is None or (isinstance(outcome, str) and outcome.strip().lower() == FAILED):
-            return decision | self._contexts.check_known(row) | {name: outcome and FAILED}
-        context = self._contexts.check(row)
+            return decision | self.contexts.check_known(row) | {name: outcome and FAILED}
+        context = self.contexts.check(row)
         try:
             return decision | context | {name: as_number(outcome)}
         except ValueError as error:
             raise ValueError(f"{name!r}: {error}; {hint}") from None
 
-    def _gap(self, planned: Row, result: Row) -> float:
-        """Return how far a result is from a pending row: infinitely far if it is another experiment."""
-        total = 0.0
-        for name, kind in self._kinds.items():
-            if name not in planned or name not in result:
-                total += ROUNDING
-            elif planned[name] != result[name]:
-                if not isinstance(kind, Real):
-                    return math.inf
-                if (gap := abs(kind.encode(planned[name])[0] - kind.encode(result[name])[0])) > ROUNDING:
-                    return math.inf
-                total += gap
-        return total
+    def _matches(self, rows: list[Row], allowed: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> dict[int, int]:
+        """Pair as many results as can be with pending rows, and return the position of each one's.
+
+        Among the rows that match, an exact one comes first, then the one whose forecast was best, then the nearest.
+        """
+        waiting = np.array([row[self.outcome] is None for row in rows], dtype=bool)
+        plans, results = np.flatnonzero(waiting), np.flatnonzero(~waiting)
+        matched = allowed(plans[:, None], results)
+        results, matched = results[matched.any(0)], matched[:, matched.any(0)]
+        if not matched.any():
+            return {}
+        gaps, surprises = np.zeros((2, *matched.shape))
+        for name, kind in self.kinds.items():
+            gap, near = _compare(kind, name, [rows[i] for i in plans], [rows[i] for i in results])
+            if name in self.planned:
+                matched, gaps = matched & near, gaps + gap
+            else:
+                surprises += gap
+        costs = (gaps > 0) + (surprises + gaps / 10) / len(self.kinds) + 1e-12 * plans[:, None]
+        pairs = zip(*linear_sum_assignment(np.where(matched, costs, 3 * len(rows))), strict=True)
+        return {int(results[j]): int(plans[i]) for i, j in pairs if matched[i, j]}
+
+
+def _compare(kind: Parameter, name: str, plans: list[Row], results: list[Row]) -> tuple[np.ndarray, np.ndarray]:
+    """Return how far each plan is from each result, from 0 to 1, and whether they match. An unknown value does."""
+
+    def numbers(rows: list[Row]) -> np.ndarray:
+        number = kind.levels.index if isinstance(kind, Categorical) else lambda value: kind.encode(value)[0]
+        return np.array([number(row[name]) if name in row else math.nan for row in rows])
+
+    gap = abs(numbers(plans)[:, None] - numbers(results))
+    near = ~(gap > (ROUNDING * (1 + 1e-9) if isinstance(kind, Real) else 0))
+    if isinstance(kind, Real) and kind.log:
+        planned = np.array([row.get(name, math.nan) for row in plans])[:, None]
+        low, high = np.array([_rounded_from(row.get(name, 0.0)) for row in results]).T
+        near |= (low <= planned) & (planned <= high)
+    return np.nan_to_num(gap.clip(max=1), nan=ROUNDING), near
+
+
+def _rounded_from(number: float) -> tuple[float, float]:
+    """Return the range of the numbers that round to this one, at its last digit that is not 0."""
+    _, digits, exponent = Decimal(repr(number)).normalize().as_tuple()
+    half = 10.0 ** int(exponent) / 2
+    return number - (half / 10 if digits == (1,) and number >= 10 else half), number + half  # 60 is not written as 100
 
 
 def _dtype(kind: Parameter) -> Any:

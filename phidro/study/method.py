@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from botorch import settings
 from botorch.acquisition import AcquisitionFunction
 from botorch.models import SingleTaskGP
 from botorch.models.model import Model
@@ -16,7 +15,7 @@ from gpytorch.likelihoods import GaussianLikelihood
 from gpytorch.priors import LogNormalPrior
 from torch import Tensor
 
-from phidro.acquisition import RobustAverageConfidenceBound, RobustPosteriorMean
+from phidro.acquisition import RobustAverageConfidenceBound
 from phidro.ambiguity import AmbiguitySet
 from phidro.gp import ContextGP, Layout, bind, fit_hyperparameters
 
@@ -78,12 +77,14 @@ class Method:
     that are always to be maximised. They may use torch's global generator, which the loop seeds and restores.
 
     Attributes:
-        model: ``(inputs, outcomes, d_x)`` gives a GP that is not yet fitted.
+        model: ``(inputs, outcomes, d_x)`` gives a GP that is not yet fitted. With the default model and fit,
+            recommendations come from an ensemble; with your own, from your model alone.
         fit: Sets its hyperparameters, in place.
         ambiguity: ``(ball, n_observations)`` gives the set to be robust against, from the user's ball.
         acquisition: ``(model, set)`` gives the function whose maximum is the next x. ``None`` draws x at random.
         context: ``(model, ball, x)`` gives a score per context. If the optimizer picks contexts, it takes the best.
-        criterion: ``(model, set)`` gives the function whose maximum is recommended.
+        criterion: ``(model, set)`` gives the function whose maximum is recommended. By default the decision with the
+            best ``Recommendation.value`` is.
         raw_samples: How many quasi-random candidates a search scores.
         num_restarts: How many of them it improves by local search.
     """
@@ -93,13 +94,17 @@ class Method:
     ambiguity: Callable[[Any, int], AmbiguitySet] = same_ball
     acquisition: Callable[[Model, AmbiguitySet], AcquisitionFunction] | None = FadingBound
     context: Callable[[Model, Any, Tensor], Tensor] = most_uncertain
-    criterion: Callable[[Model, AmbiguitySet], AcquisitionFunction] = RobustPosteriorMean
+    criterion: Callable[[Model, AmbiguitySet], AcquisitionFunction] | None = None
     raw_samples: int = 512
     num_restarts: int = 8
 
-    def _build(self, d_x: int, inputs: Tensor, targets: Tensor) -> Model:
-        with settings.validate_input_scaling(False):  # contexts may be observed outside their declared range
-            return self.model(inputs, targets, d_x).eval()
+    @property
+    def _has_default_model(self) -> bool:
+        return self.model is default_gp and self.fit is fit_hyperparameters
+
+    @property
+    def _has_default_rule(self) -> bool:
+        return self.acquisition is FadingBound and self.context is most_uncertain
 
     @property
     def _sees_untried_levels_alike(self) -> bool:

@@ -12,14 +12,16 @@ from torch import Tensor
 
 from phidro.ambiguity import AmbiguitySet, CoverDistribution, PhiBall, as_radius_rule
 from phidro.ambiguity.radius import RadiusRule
-from phidro.divergences import Divergence, as_divergence, check_radius
+from phidro.divergences import Divergence, as_divergence
 from phidro.seeding import derive_seed, seeded
 from phidro.space import ConstrainedDomain, Domain, LinearConstraint, Parameter, Row, Space
-from phidro.study.belief import Belief, Fitter, Recommendation, Sweep, assess
+from phidro.study.belief import Belief, Results, inputs_of
+from phidro.study.failures import Failures
 from phidro.study.history import Ledger, Rows
 from phidro.study.method import Method
+from phidro.study.recommendation import Adviser, Recommendation, Sweep
 from phidro.study.reference import GivenReference, ObservedReference, Reference, WeightedContexts
-from phidro.study.rules import Guided, Rule, SpaceFilling, Unfinished, fill_batch
+from phidro.study.rules import Guided, Rule, SpaceFilling, Tallies, Unfinished, fill_batch, finished_cells
 
 MAX_BATCH = 500
 
@@ -44,7 +46,7 @@ class Optimizer:
         constraints: Linear constraints that every suggested or recommended decision satisfies.
         n_initial: How many results it takes before the model guides. Until then suggestions are space-filling.
             By default two per parameter and context, and two more.
-        n_contexts: How many samples stand for a continuous reference.
+        n_contexts: About how many weighted contexts stand for a continuous reference.
         refit_every: How many new rows it takes before the GP's hyperparameters are fitted again.
         method: The model, acquisition function and other parts.
         device: Where the model lives.
@@ -97,8 +99,9 @@ class Optimizer:
             )
         self._seed, self._choose_context, self._device = int(seed), choose_context, torch.device(device)
         self._n_initial, self._method = n_initial, method or Method()
-        self._fitter = Fitter(self._method, self._decisions.width, maximize, refit_every, self._seed)
-        self._history = Ledger(self._decisions, self._contexts, outcome)
+        self._maximize, self._refit_every = maximize, refit_every
+        self._history = Ledger(self._decisions, self._contexts, outcome, choose_context)
+        self._kept: list[tuple[list[Row], Results]] = []  # the latest results, and those that they were fitted on
         if not observed:
             _ = self.radius  # a rule that does not suit the reference says so before any experiment is run
 
@@ -115,7 +118,7 @@ class Optimizer:
     @property
     def maximize(self) -> bool:
         """Whether large outcomes are good."""
-        return self._fitter.maximize
+        return self._maximize
 
     @property
     def parameters(self) -> dict[str, Parameter]:
@@ -130,51 +133,65 @@ class Optimizer:
     @property
     def radius(self) -> float:
         """The radius as of now, which a rule may change as rows arrive."""
-        return self._weighted_contexts(spare=0)[1]
+        return self._ball(spare=0)[0].radius
 
     def tell(self, rows: Rows) -> None:
         """Add experiments, as dicts or a DataFrame, with every parameter, every context and the outcome.
 
         An outcome of ``None``, or an empty cell of a DataFrame, marks a pending experiment, and ``"failed"`` a failed
-        one; these may lack contexts. A result takes the place of the pending row that it matches, up to 1% of each real
-        range. If any row is wrong, none is kept.
+        one; these may lack contexts. Within one call, every row is its own experiment. A result takes the place of a
+        pending row from an earlier call whose parameters, and contexts if these are chosen, it matches up to rounding.
+        If any row is wrong, none is kept.
         """
         self._history.add(rows)
 
     def ask(self, n: int = 1) -> list[Row]:
-        """Return n distinct experiments to run next: their parameters, and their contexts if these are chosen.
+        """Return n experiments to run next: their parameters, and their contexts if these are chosen.
 
         Asking changes nothing. Tell the experiments that you start as pending, and later suggestions allow for them.
         """
         if not (isinstance(n, Integral) and 1 <= n <= MAX_BATCH):
             raise ValueError(f"n must be a whole number from 1 to {MAX_BATCH}, got {n!r}.")
         with self._seeded(self._history.rows):
-            guided = len(self._history.finished) >= self._n_initial and self._method.acquisition is not None
-            spare = n if self._choose_context else 1
-            ball, contexts = self._ball(spare=spare) if guided or self._choose_context else (None, [])
-            unfinished = self._unfinished()
+            history, method, chosen = self._history, self._method, self._choose_context
+            initial = len(history.finished) < self._n_initial
+            at_random = not initial and method.acquisition is None
+            guided = not (initial or at_random or history.is_flat)  # a model of flat outcomes only visits the edges
+            ball, contexts, unfinished = None, [], Unfinished.among(history, self._device)
+            if guided or chosen:
+                spare = (n if chosen else 1) if method._sees_untried_levels_alike else None
+                ball, reference = self._ball(None, spare, history.rows)
+                contexts = reference.rows
             if guided and ball:
                 rule: Rule = Guided.after(unfinished, self._belief(ball))
+            elif at_random:
+                rule = SpaceFilling(self._domain.random(16 * n + 256), ball, None)
             else:
-                rule = SpaceFilling(self._blind_candidates(n), ball)
-            picks = fill_batch(n, rule, unfinished, ball if self._choose_context else None)
+                points = SpaceFilling.sequence(
+                    self._domain, self._decisions.encode(history.rows), n, self._seed, initial
+                )
+                rule = SpaceFilling(
+                    points, ball, ball and Tallies.of(self.contexts, contexts, history.rows, self._device)
+                )
+            options, exact_only = ball if chosen else None, guided and not method._has_default_rule
+            finished = finished_cells(history, options, exact_only) if options and not at_random else {}
+            picks = fill_batch(n, rule, unfinished, finished, options)
         return [self._decisions.decode(x[None])[0] | ({} if c is None else contexts[c]) for x, c in picks]
 
     def recommend(self, radius: float | None = None) -> Recommendation:
-        """Return the decision with the best worst case under the model, which need not have been tried.
+        """Return the decision with the best ``value`` among those likely to work. It need not have been tried.
 
         ``radius`` stands in for the study's own; 0 gives the decision that is best on average.
         """
-        with self._seeded(self._results()):
-            belief = self._belief(self._ball(radius, spare=1)[0])
-            x = belief.recommended()[0]
-            return assess(belief, x, self._decisions.decode(x[None])[0], *self._ball(radius))
+        with self._advised(radius) as adviser:
+            x = adviser.best()
+            return adviser.assess(x, self._decisions.decode(x[None])[0], self._ball(radius))
 
     def assess(self, decision: Mapping[str, Any]) -> Recommendation:
         """Return the figures that ``recommend`` gives for its own choice, for any decision."""
         row = self._decisions.check(decision)
-        with self._seeded(self._results()):
-            return assess(self._belief(self._ball(spare=1)[0]), self._encode([row])[0], row, *self._ball())
+        with self._advised() as adviser:
+            return adviser.assess(self._encode([row])[0], row, self._ball())
 
     def sweep(
         self, decisions: Sequence[Mapping[str, Any]] | None = None, radii: Sequence[float] | None = None
@@ -185,17 +202,23 @@ class Optimizer:
             decisions: By default the leading ones: the recommended decision first, then those that win at other radii.
             radii: By default from 0 to three times the study's radius, or to 1 if that is more.
         """
-        with self._seeded(self._results()):
-            belief = self._belief(self._ball(spare=1)[0])
+        with self._advised() as adviser:
             if radii is None:
                 widest = 3 * self.radius if 1 < 3 * self.radius < math.inf else 1
                 radii = [widest * (step / 120) ** 2 for step in range(121)]
             if decisions is None:
-                decisions = self._decisions.decode(belief.leaders(radii[:: max(len(radii) // 6, 1)]))
+                decisions = self._decisions.decode(adviser.leaders(radii[:: max(len(radii) // 6, 1)]))
             rows = [self._decisions.check(decision) for decision in decisions]
             if not (rows and len(radii)):
                 raise ValueError("Give at least one decision and one radius.")
-            return Sweep(rows, list(radii), belief.worst_cases(self._encode(rows), radii).tolist())
+            values = adviser.belief.results.in_units(adviser.worst_cases(self._encode(rows), radii))
+            return Sweep(rows, list(radii), values.tolist())
+
+    def _screen_results(self) -> list[float]:
+        """Return a quick worst case of each finished row's decision, from the most probable model alone."""
+        with self._advised() as adviser:
+            results = adviser.belief.results
+            return results.in_units(adviser.screen().at(results.decisions)).tolist()
 
     @contextmanager
     def _seeded(self, rows: list[Row]) -> Iterator[None]:
@@ -205,54 +228,46 @@ class Optimizer:
     def _encode(self, rows: list[Row]) -> Tensor:
         return self._decisions.encode(rows).to(self._device)
 
-    def _results(self) -> list[Row]:
-        if not (rows := self._history.finished):
-            raise ValueError("There is nothing to recommend from yet; at least one experiment must have an outcome.")
-        return rows
+    def _results(self, rows: list[Row]) -> Results:
+        """The hyperparameters come from the first k * floor(n / k) of n rows, whenever ``ask`` was called before."""
+        if kept := [results for its_rows, results in self._kept if its_rows == rows]:
+            return kept[0]
+        first = rows[: len(rows) // self._refit_every * self._refit_every or None]
+        earlier = self._results(first) if len(first) < len(rows) else None
+        points = torch.cat([self._decisions.encode(rows), self._contexts.encode(rows)], -1).to(self._device)
+        inputs = inputs_of(self._decisions, self._contexts)
+        outcomes = points.new_tensor([row[self._outcome] for row in rows])
+        results = Results(self._method, inputs, points, outcomes, self._maximize, self._seed, earlier)
+        self._kept = [(rows, results), *([(first, earlier)] if earlier else [])]
+        return results
 
     def _belief(self, ball: AmbiguitySet) -> Belief:
-        rows = self._history.finished
-        inputs = torch.cat([self._encode(rows), self._contexts.encode(rows).to(self._device)], -1)
-        surrogate = self._fitter.surrogate(inputs, inputs.new_tensor([row[self._outcome] for row in rows]))
-        failed = self._encode(self._history.failed)
-        return Belief(self._domain, self._method, surrogate, ball, failed, surrogate.model, inputs)
+        history, results = self._history, self._results(self._history.finished)
+        failures = Failures.fit(results.inputs, results.points, history, ball) if history.failed else None
+        return Belief(self._domain, results, ball, failures)
 
-    def _ball(self, radius: float | None = None, spare: int | None = None) -> tuple[AmbiguitySet, list[Row]]:
-        """Return the ball for the rows told so far, and its contexts in plain form.
+    @contextmanager
+    def _advised(self, radius: float | None = None) -> Iterator[Adviser]:
+        """Nothing within depends on the pending rows."""
+        if not (rows := self._history.finished):
+            raise ValueError("There is nothing to recommend from yet; at least one experiment must have an outcome.")
+        with self._seeded(rows):
+            alike = self._method._sees_untried_levels_alike and self._method._has_default_model
+            ball, reference = self._ball(radius, spare=1 if alike else None)
+            yield Adviser(self._belief(ball), self._history, reference)
 
-        A search may need only ``spare`` of the levels that no row has, since the model cannot tell these apart.
+    def _ball(
+        self, radius: float | None = None, spare: int | None = None, tried: list[Row] | None = None
+    ) -> tuple[PhiBall, WeightedContexts]:
+        """Return the study's ball, and its contexts in plain form. Pending rows have no part in the reference.
+
+        Of the levels that neither it nor a ``tried`` row has, only ``spare`` are added, if that is given.
         """
-        reference, radius = self._weighted_contexts(spare if self._method._sees_untried_levels_alike else None, radius)
-        contexts = self._contexts.encode(reference.rows).to(self._device)
-        return PhiBall(contexts, self._divergence, radius, reference.weights), [dict(row) for row in reference.rows]
-
-    def _weighted_contexts(self, spare: int | None, radius: float | None = None) -> tuple[WeightedContexts, float]:
-        history = self._history
-        reference, count = self._reference.after(history.rows).with_missing_levels(self._contexts, history.rows, spare)
+        history, ended, space = self._history, self._history.ended, self._contexts
+        reference, count = self._reference.after(ended).with_missing_levels(space, tried or ended, spare)
         if radius is None:
-            possible = self._contexts.size if reference.samples and self._contexts.size < math.inf else count
+            possible = space.size if reference.samples and space.size < math.inf else count
             step = max(len(history.finished), 1)
             radius = self._radius(self._divergence, step=step, samples=reference.samples, contexts=int(possible))
-        return reference, check_radius(radius)
-
-    def _blind_candidates(self, n: int) -> Tensor:
-        """Continue one Sobol sequence through the initial design, untried points first; after it, draw at random."""
-        domain, rows = self._domain, self._history.rows
-        if len(self._history.finished) >= self._n_initial:
-            return domain.random(16 * n + 256)
-        candidates = domain.sample(len(rows) + 16 * n + 256, self._seed)[len(rows) :]
-        tried = set(map(tuple, self._decisions.encode(rows).tolist()))
-        return candidates[torch.tensor([tuple(x) in tried for x in candidates.tolist()]).int().argsort(stable=True)]
-
-    def _unfinished(self) -> list[Unfinished]:
-        history, names = self._history, [*self._decisions.parameters]
-        names += self._contexts.parameters if self._choose_context else []
-        worked = {tuple(row[name] for name in names) for row in history.finished} if history.failed else set()
-        return [
-            Unfinished(
-                x=self._encode([row])[0],
-                context=self._contexts.encode([row])[0].to(self._device) if self._contexts.covers(row) else None,
-                repeatable=row[self._outcome] is not None and tuple(map(row.get, names)) in worked,
-            )
-            for row in history.failed + history.pending
-        ]
+        contexts = space.encode(reference.rows).to(self._device)
+        return PhiBall(contexts, self._divergence, radius, reference.weights), reference

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -30,6 +30,13 @@ class WeightedContexts:
     rows: list[Row]
     weights: list[float]
     samples: int | None
+    alike: Mapping[str, list] = field(default_factory=dict)  # levels for which the first of them stands
+
+    def stand_ins(self, rows: list[Row]) -> list[int]:
+        """Return the position of each context among these, or of the one that stands for it."""
+        places = {tuple(row.values()): place for place, row in enumerate(self.rows)}
+        first = {(name, level): levels[0] for name, levels in self.alike.items() for level in levels}
+        return [places[tuple(first.get(pair, pair[1]) for pair in row.items())] for row in rows]
 
     def with_missing_levels(
         self, space: Space, tried: Sequence[Row] = (), spare: int | None = None
@@ -39,16 +46,18 @@ class WeightedContexts:
         Of the levels that no ``tried`` row has either, only ``spare`` are added, if that is given. The second result
         is the number of contexts that there are with all of them.
         """
-        rows, count = list(self.rows), len(self.rows)
+        rows, count, alike = list(self.rows), len(self.rows), {}
         for name, kind in space.parameters.items():
             if isinstance(kind, Categorical):
                 listed, known = {row[name] for row in self.rows}, {row[name] for row in tried if name in row}
                 missing = [level for level in kind.levels if level not in listed]
-                skipped = set() if spare is None else set([level for level in missing if level not in known][spare:])
+                untried = [level for level in missing if level not in known]
+                if skipped := set() if spare is None else set(untried[spare:]):
+                    alike[name] = untried
                 others = {tuple((row | {name: None}).values()): row for row in self.rows if missing}.values()
                 rows += [row | {name: level} for level in missing if level not in skipped for row in others]
                 count += len(missing) * len(others)
-        return WeightedContexts(rows, self.weights + [0.0] * (len(rows) - len(self.rows)), self.samples), count
+        return WeightedContexts(rows, self.weights + [0.0] * (len(rows) - len(self.rows)), self.samples, alike), count
 
 
 @dataclass(frozen=True)

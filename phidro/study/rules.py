@@ -1,6 +1,7 @@
 """Filling a batch: rank the decisions, take the first that makes a new experiment, condition on it, and repeat."""
 
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, Self
 
@@ -8,9 +9,12 @@ import torch
 from torch import Tensor
 
 from phidro.ambiguity import AmbiguitySet
-from phidro.study.belief import SAME_POINT, Belief
-from phidro.study.history import ROUNDING
+from phidro.space import Domain, Row, Score
+from phidro.study.belief import Belief
+from phidro.study.history import ROUNDING, Ledger
 from phidro.study.method import by_chance
+
+SAME_POINT = 1e-3  # decisions nearer than this share of every range count as one
 
 
 class Pick(NamedTuple):
@@ -25,14 +29,49 @@ class Unfinished(NamedTuple):
 
     x: Tensor
     context: Tensor | None
-    repeatable: bool  # it failed, but the same experiment has also worked
+    state: str  # "pending", "failed" or "has also worked"
+
+    @classmethod
+    def among(cls, ledger: Ledger, device: torch.device) -> list[Self]:
+        """Return the failed rows and then the pending ones."""
+        worked = {tuple(map(row.get, ledger.planned)) for row in ledger.finished} if ledger.failed else set()
+        rows, experiments = ledger.failed + ledger.pending, []
+        for row, x in zip(rows, ledger.decisions.encode(rows).to(device), strict=True):
+            context, again = ledger.encoded_context(row), tuple(map(row.get, ledger.planned)) in worked
+            state = "pending" if row[ledger.outcome] is None else "has also worked" if again else "failed"
+            experiments.append(cls(x, None if context is None else context.to(device), state))
+        return experiments
+
+
+# By decision, the contexts in which it has a result, and whether another run there could give another one.
+Finished = Mapping[tuple[float, ...], Mapping[int, bool]]
+
+
+def finished_cells(ledger: Ledger, ball: AmbiguitySet, exact_only: bool) -> Finished:
+    """A cell cannot vary if its replicates agree exactly, or if those of every cell that has any do."""
+    rows, cells = ledger.finished, defaultdict(list)
+    places = {tuple(context): place for place, context in enumerate(ball.contexts.tolist())}
+    encoded = (space.encode(rows).tolist() for space in (ledger.decisions, ledger.contexts))
+    for row, x, context in zip(rows, *encoded, strict=True):
+        if tuple(context) in places:
+            cells[tuple(x), places[tuple(context)]].append(row[ledger.outcome])
+    differ = {cell: len(set(outcomes)) > 1 for cell, outcomes in cells.items() if len(outcomes) > 1}
+    noisy, finished = any(differ.values()) or not differ, defaultdict[tuple, dict](dict)
+    for x, place in cells:
+        if not ((varies := differ.get((x, place), noisy)) and exact_only):
+            finished[x][place] = varies
+    return finished
 
 
 class Rule(Protocol):
     """A way to choose experiments one after another. It never changes."""
 
+    @property
+    def repeats(self) -> bool:
+        """Whether the best decision may be taken again, when the environment sets the contexts."""
+
     def rank(self, crowded: list[Tensor]) -> Tensor:
-        """Return decisions, best first. Those that would crowd the given ones may be put last."""
+        """Return decisions, best first. Those that would crowd the given ones may be marked down."""
 
     def context_scores(self, x: Tensor) -> Tensor:
         """Return how good each context is for an experiment at x."""
@@ -40,24 +79,75 @@ class Rule(Protocol):
     def condition(self, pick: Pick) -> Self:
         """Return the rule for the next experiment."""
 
+    def information(self, pick: Pick) -> float:
+        """Return how much an experiment would teach about the worth of its decision."""
+
 
 @dataclass(frozen=True)
 class SpaceFilling:
-    """Takes the candidates in turn, each in a context drawn from the reference if contexts are chosen."""
+    """Takes the candidates in turn, each in a context drawn from the reference if contexts are chosen.
+
+    Given ``tallies``, each context's values are used in proportion to their weights, after each has been used once.
+    """
 
     candidates: Tensor
     ball: AmbiguitySet | None
+    tallies: "Tallies | None"
+    repeats = False
+
+    @staticmethod
+    def sequence(domain: Domain, tried: Tensor, n: int, seed: int, initial: bool) -> Tensor:
+        """Continue one Sobol sequence, untried points first. After the initial design, its emptier half comes first."""
+        candidates = domain.sample(len(tried) + 16 * n + 256, seed)[len(tried) :]
+        if not len(tried):
+            return candidates
+        room = torch.cdist(candidates, tried, compute_mode="donot_use_mm_for_euclid_dist").amin(-1)
+        return candidates[(room <= (0 if initial else room.median())).int().argsort(stable=True)]
 
     def rank(self, crowded: list[Tensor]) -> Tensor:
         return self.candidates
 
     def context_scores(self, x: Tensor) -> Tensor:
         assert self.ball is not None
-        return by_chance(None, self.ball, x)
+        chance = by_chance(None, self.ball, x)
+        return chance if self.tallies is None else chance / (1 + chance) - 1e3 * self.tallies.overuse(self.ball.weights)
 
     def condition(self, pick: Pick) -> Self:
         position = int((self.candidates == pick.x).all(-1).int().argmax())
-        return replace(self, candidates=self.candidates.roll(-1 - position, 0))
+        tallies = self.tallies and pick.context is not None and self.tallies.after(pick.context)
+        return replace(self, candidates=self.candidates.roll(-1 - position, 0), tallies=tallies or None)
+
+    def information(self, pick: Pick) -> float:
+        return 0.0
+
+
+class Tallies(NamedTuple):
+    """How often the values of the contexts have been used. Each column is one named context."""
+
+    values: Tensor  # (n, k), a number for each distinct value
+    counts: Tensor  # (n, k)
+
+    @classmethod
+    def of(cls, names: Iterable[str], contexts: list[Row], used: list[Row], device: torch.device) -> Self:
+        """Count the used rows that share each value of each context."""
+        values, counts = [], []
+        for name in names:
+            numbers, tally = (
+                {row[name]: i for i, row in enumerate(contexts)},
+                Counter(r[name] for r in used if name in r),
+            )
+            values.append([numbers[row[name]] for row in contexts])
+            counts.append([tally[row[name]] for row in contexts])
+        return cls(torch.tensor(values, device=device).T, torch.tensor(counts, device=device).T)
+
+    def after(self, context: int) -> Self:
+        return self._replace(counts=self.counts + (self.values == self.values[context]))
+
+    def overuse(self, weights: Tensor) -> Tensor:
+        """Return the sum of each context's counts over the weights of its values; 0 if none has been used."""
+        weights = weights[:, None].expand(self.values.shape)
+        shares = torch.zeros_like(weights).scatter_add(0, self.values, weights).gather(0, self.values)
+        return (self.counts / shares.clamp(min=1e-9)).sum(-1)
 
 
 @dataclass(frozen=True)
@@ -66,6 +156,10 @@ class Guided:
 
     belief: Belief
     ambiguity: AmbiguitySet
+
+    @property
+    def repeats(self) -> bool:
+        return self.belief.domain.space.size < torch.inf  # beside a real value there is always another
 
     @classmethod
     def after(cls, unfinished: Sequence[Unfinished], belief: Belief) -> Self:
@@ -79,15 +173,33 @@ class Guided:
     def rank(self, crowded: list[Tensor]) -> Tensor:
         acquisition = self.belief.method.acquisition
         assert acquisition is not None
-        candidates = self.belief.rank(acquisition(self.belief.model, self.ambiguity))
-        if not crowded:
+        score = self.belief.score(acquisition(self.belief.model, self.ambiguity))
+        if self.repeats and crowded:
+            score = _with_repeats_costing(score, torch.stack(crowded), self.belief.results.decisions[-256:])
+        candidates = self.belief.rank(score, exploring=True)
+        if self.repeats or not crowded:
             return candidates
         near = torch.cdist(candidates, torch.stack(crowded), p=torch.inf).amin(-1) <= 2 * ROUNDING  # once rounded
         return torch.cat([candidates[~near], candidates[near]])
 
     @torch.no_grad()
     def context_scores(self, x: Tensor) -> Tensor:
-        return self.belief.method.context(self.belief.model, self.belief.ball, x)
+        scores, failures = self.belief.method.context(self.belief.model, self.belief.ball, x), self.belief.failures
+        return (
+            scores
+            if failures is None
+            else scores - (failures.by_context(x[None])[0] > 0.5) * (scores.max() - scores.min() + 1)
+        )
+
+    @torch.no_grad()
+    def information(self, pick: Pick) -> float:
+        """That is how far the variance of its worst case falls, at the present worst-case weights."""
+        x, gp = pick.x[None], self.belief.gp(self.ambiguity.contexts)
+        weights, point = (
+            self.ambiguity.worst_case(gp.mean(x)).weights,
+            torch.cat([pick.x, self.belief.ball.contexts[pick.context]]),
+        )
+        return float(gp.variance_of_average(x, weights) - gp.condition(point[None]).variance_of_average(x, weights))
 
     def condition(self, pick: Pick) -> Self:
         """An experiment whose context is not known is imagined in the one that the method would choose for it."""
@@ -97,17 +209,36 @@ class Guided:
         return replace(self, belief=self.belief.fantasize(torch.cat([x, ball.contexts[context]])[None]))
 
 
-def fill_batch(n: int, rule: Rule, unfinished: Sequence[Unfinished], ball: AmbiguitySet | None) -> list[Pick]:
+def _with_repeats_costing(score: Score, planned: Tensor, tried: Tensor) -> Score:
+    """Each planned run of a decision costs it 0.5% of the range of the scores.
+
+    Runs that turn out as expected never unseat a leader. Its close rivals would get no part of a plate without this.
+    """
+    known = score.at(tried)
+    cost = 0.005 * (known.max() - known.min())
+    return Score(lambda X: score(X) - cost * (torch.cdist(X[:, 0], planned, torch.inf) == 0).sum(-1))
+
+
+def fill_batch(
+    n: int, rule: Rule, unfinished: Sequence[Unfinished], finished: Finished, ball: AmbiguitySet | None
+) -> list[Pick]:
     """Return n experiments that differ from each other and from the unfinished ones.
 
-    ``ball`` holds the contexts to choose from; it is ``None`` if the environment sets them.
+    ``ball`` holds the contexts to choose from. It is ``None`` if the environment sets them, and a decision in a new
+    context is then a new experiment.
     """
-    taken = [Pick(x, _position(context, ball)) for x, context, repeatable in unfinished if not repeatable]
+    free = ball is None and rule.repeats
+    barred = [each for each in unfinished if each.state == "failed" or (each.state == "pending" and not free)]
+    taken = [Pick(x, _position(context, ball)) for x, context, _ in barred]
     picks: list[Pick] = []
     while len(picks) < n:
         if picks:
             rule = rule.condition(picks[-1])
-        pick = _first_new(rule, [*taken, *picks], ball)
+        if ball is not None:
+            pick = _new_cell(rule, taken + picks, finished, ball)
+        else:
+            planned = [each.x for each in unfinished if each.state != "has also worked"] + [each.x for each in picks]
+            pick = _least_used(rule.rank(planned), taken if free else taken + picks)
         if pick is None and picks:
             raise ValueError(f"Only {len(picks)} distinct experiments were found; ask for fewer.")
         if pick is None:
@@ -116,30 +247,51 @@ def fill_batch(n: int, rule: Rule, unfinished: Sequence[Unfinished], ball: Ambig
     return picks
 
 
-def _first_new(rule: Rule, taken: list[Pick], ball: AmbiguitySet | None) -> Pick | None:
-    """Return the best decision that makes a new experiment, with the best context not yet used with it.
-
-    If the environment sets the contexts and every decision is taken, the least used is repeated: in a new context it
-    is a new experiment.
-    """
-    decisions, repeats = [pick.x for pick in taken], []
-    candidates = rule.rank(decisions if ball is None else [])
-    tried = torch.stack([x.to(candidates) for x in decisions]) if taken else candidates[:0]
-    for position in range(len(candidates)):  # iterating over a tensor would first split it whole
-        x = candidates[position]
-        used = [taken[i].context for i in ((tried - x).abs().amax(-1) < SAME_POINT).nonzero().flatten().tolist()]
-        if ball is not None:
-            scores = rule.context_scores(x).where(ball.reachable, -torch.inf)
-            scores[[context for context in used if context is not None]] = -torch.inf
-            if scores.max() > -torch.inf:
-                return Pick(x, int(scores.argmax()))
-        elif not used:
+def _least_used(candidates: Tensor, taken: list[Pick]) -> Pick:
+    """Return the best decision that is not taken or, if all are, the best of those taken least often."""
+    counts = []
+    for x, used in _with_uses(candidates, taken):
+        if not used:
             return Pick(x, None)
-        repeats.append(len(used))
-    return Pick(candidates[repeats.index(min(repeats))], None) if ball is None else None
+        counts.append((len(used), x))
+    return Pick(min(counts, key=lambda pair: pair[0])[1], None)
+
+
+def _new_cell(rule: Rule, taken: list[Pick], finished: Finished, ball: AmbiguitySet) -> Pick | None:
+    """Return the best decision that has a context left in which it has not been run, with the best such context.
+
+    A better decision is run again instead only if that would teach more, or if nothing else is left.
+    """
+    replicate = last_resort = None
+    for x, used in _with_uses(rule.rank([]), taken):
+        scores, done = rule.context_scores(x).where(ball.reachable, -torch.inf), finished.get(tuple(x.tolist()), {})
+        scores[[context for context in used if context is not None]] = -torch.inf
+        exact = [context for context, varies in done.items() if not varies]
+        new = _best_context(x, scores, without=[*done])
+        if new is not None:
+            return replicate if replicate and rule.information(replicate) > rule.information(new) else new
+        replicate, last_resort = (
+            replicate or _best_context(x, scores, exact),
+            last_resort or _best_context(x, scores, []),
+        )
+    return replicate or last_resort
+
+
+def _best_context(x: Tensor, scores: Tensor, without: list[int]) -> Pick | None:
+    best, context = scores.index_fill(0, scores.new_tensor(without, dtype=torch.long), -torch.inf).max(0)
+    return Pick(x, int(context)) if best > -torch.inf else None
+
+
+def _with_uses(candidates: Tensor, taken: list[Pick]) -> Iterator[tuple[Tensor, list[int | None]]]:
+    """Yield each candidate with the contexts in which it is taken."""
+    tried = torch.stack([pick.x.to(candidates) for pick in taken]) if taken else candidates[:0]
+    for position in range(len(candidates)):  # iterating over a tensor would first split it whole
+        same = (tried - candidates[position]).abs().amax(-1) < SAME_POINT
+        yield candidates[position], [taken[i].context for i in same.nonzero().flatten().tolist()]
 
 
 def _position(context: Tensor | None, ball: AmbiguitySet | None) -> int | None:
+    """Return the position of the ball's context that is the given one, up to rounding."""
     if context is None or ball is None:
         return None
     gap, position = (ball.contexts - context).abs().amax(-1).min(0)

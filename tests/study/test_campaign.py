@@ -38,8 +38,8 @@ def test_a_result_settles_the_nearest_pending_row_even_if_rounded():
     optimizer.tell(pending([{"x": 0.71234}, {"x": 0.71234, "c": 1}, {"x": 0.2}]))
     optimizer.tell([{"x": 0.71, "c": 1, "y": 5}, {"x": 0.4, "c": 0, "y": 6}])
     assert optimizer.history.fillna(-1).to_numpy().tolist() == [
-        [0.71, 1, 5],
         [0.71234, -1, -1],
+        [0.71, 1, 5],
         [0.2, -1, -1],
         [0.4, 0, 6],
     ]
@@ -49,7 +49,7 @@ def test_a_level_of_none_is_not_taken_for_an_unknown_context():
     options = {"parameters": {"k": Categorical(["a", None])}, "contexts": {"c": Categorical([None, "b"])}}
     optimizer, resumed = make(**options), make(**options)
     optimizer.tell(pd.DataFrame({"k": ["a", None], "c": [None, "b"], "y": [1, 2]}))
-    optimizer.tell(pending([{"k": "a"}, {"k": None, "c": None}]))
+    optimizer.tell([{"k": "a", "y": "failed"}, {"k": None, "c": None, "y": "failed"}])
     resumed.tell(optimizer.history)
     assert resumed.recommend().reference_weights == pytest.approx([2 / 3, 1 / 3])
 

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import torch
 from botorch.exceptions import ModelFittingError
-from botorch.models import ModelListGP
+from botorch.models import ModelListGP, SingleTaskVariationalGP
 from botorch.models.model import Model
 
 import phidro
 from phidro import Categorical, Integer, Method, Optimizer, Real
-from phidro.study.method import default_gp
+from phidro.gp import fit_hyperparameters
+from phidro.study.method import default_gp, same_ball
 
 LEVELS = [{"c": c} for c in (0.0, 0.25, 0.5, 0.75, 1.0)]
 
@@ -164,14 +165,32 @@ def test_a_batch_stays_apart_once_rounded_and_a_small_space_repeats_evenly():
     assert sorted(row["x"] for row in make(parameters={"x": Integer(0, 2)}).ask(6)) == [0, 0, 1, 1, 2, 2]
 
 
-def test_a_failed_fit_warns_and_the_run_goes_on():
-    def fail(model):
-        raise ModelFittingError("no luck")
+@pytest.mark.parametrize("error", [ModelFittingError("no luck"), torch.OutOfMemoryError("no luck")])
+def test_a_failed_fit_is_tried_again_then_raises_and_is_never_kept(error):
+    failures = [error] * 5
 
-    optimizer = make(method=Method(fit=fail))
+    def fit(model):
+        if failures:
+            raise failures.pop()
+        fit_hyperparameters(model)
+
+    optimizer = make(method=Method(fit=fit))
     optimizer.tell(grid_rows())
-    with pytest.warns(UserWarning, match="no luck"):
-        assert optimizer.recommend().parameters["x"] == pytest.approx(0.75, abs=0.1)
+    with pytest.raises(ModelFittingError, match="60 rows in 3 tries: no luck"):
+        optimizer.ask()
+    assert optimizer.recommend().parameters["x"] == pytest.approx(0.75, abs=0.02)
+    assert not failures
+
+
+def test_a_variational_gp_is_refused_where_it_would_not_learn():
+    def variational(inputs, outcomes, d_x):
+        return SingleTaskVariationalGP(inputs, outcomes, inducing_points=inputs[:5])
+
+    for method, message in [(Method(variational), "not an exact GP"), (Method(variational, lambda _: None), "batches")]:
+        optimizer = make(method=method)
+        optimizer.tell(grid_rows()[::5])
+        with pytest.raises(ValueError, match=message):
+            optimizer.ask(2)
 
 
 @pytest.mark.parametrize(
@@ -296,10 +315,14 @@ def test_an_error_in_the_score_reaches_the_caller_and_leaves_no_thread():
 @pytest.mark.parametrize("divergence", ["chi2", "tv", "hellinger"])
 def test_one_untried_level_stands_for_all_of_them(divergence):
     results = []
-    for model in (default_gp, lambda *data: default_gp(*data)):  # only the default is known to see them alike
-        contexts = {"c": Real(0, 1), "site": Categorical(range(9))}
-        optimizer = make(contexts=contexts, divergence=divergence, radius=0.3, method=Method(model=model))
+    for ambiguity in (same_ball, lambda ball, n: ball):  # only the default is known to see them alike
+        contexts = {"c": Real(0, 1), "site": Categorical(range(14))}
+        optimizer = make(contexts=contexts, divergence=divergence, radius=0.3, method=Method(ambiguity=ambiguity))
         optimizer.tell([row | {"site": i % 2, "y": row["y"] + i % 2 * row["x"]} for i, row in enumerate(grid_rows())])
-        best = optimizer.recommend()
-        results.append([optimizer.ask()[0]["x"], best.parameters["x"], best.value, *best.weights])
-    assert results[0] == pytest.approx(results[1], abs=1e-3)
+        results.append((optimizer.ask()[0], optimizer.assess({"x": 0.75})))
+    (asked, lumped), (expected, whole) = results
+    assert asked == pytest.approx(expected, abs=1e-3)
+    assert (lumped.contexts, lumped.untested) == (whole.contexts, whole.untested)
+    assert lumped.outcomes + lumped.weights == pytest.approx(whole.outcomes + whole.weights)
+    width = whole.interval[1] - whole.interval[0]
+    assert [lumped.value, *lumped.interval] == pytest.approx([whole.value, *whole.interval], abs=0.06 * width)
