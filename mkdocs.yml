@@ -9,6 +9,7 @@ nav:
   - The method: method.md
   - Choosing a divergence and a radius: radius.md
   - The optimizer: optimizer.md
+  - Intervals: intervals.md
   - Campaigns: campaigns.md
   - BoTorch and Ax: botorch-and-ax.md
   - Experimental design: design.md
