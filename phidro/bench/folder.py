@@ -42,6 +42,12 @@ class ResultFolder:
     def begin(self, config: Config, optima: dict[str, float | None], provenance: dict[str, Any]) -> None:
         """Write the manifest. On resuming, it keeps every distinct set-up that contributed runs."""
         setups = self.manifest()["provenance"] if (self.path / "manifest.json").exists() else []
+        versions = {setup["versions"]["phidro"] for setup in setups} - {provenance["versions"]["phidro"]}
+        if versions and any(self.path.glob("runs/*.csv")):
+            raise ValueError(
+                f"{self.path} holds runs of phidro {min(versions)}, whose methods differ from this version's; choose "
+                "another --out folder. `phidro report` still reads it."
+            )
         setups += [] if provenance in setups else [provenance]
         manifest = {"format": FORMAT, "config": config.model_dump(), "optima": optima, "provenance": setups}
         self.write("manifest.json", json.dumps(manifest, indent=2) + "\n")

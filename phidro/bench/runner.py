@@ -10,6 +10,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -31,6 +32,7 @@ from phidro.bench.problems import MEASURED, SYNTHETIC, Problem, as_columns
 from phidro.documents import nearest
 from phidro.seeding import derive_seed
 from phidro.study import Method, Optimizer
+from phidro.study.rules import ExhaustedError
 
 _OUTCOME = "f(x, c)"
 _ONE_RUN_PER_PROCESS = threading.Lock()  # the threads of a Dask worker share torch's global generator
@@ -71,7 +73,8 @@ class Trial:
         records, cumulative = [], 0.0
         for index, step in enumerate(range(1 - config.initial, config.steps + 1)):
             started = time.perf_counter()
-            row = contexts[index] | optimizer.ask()[0]
+            with suppress(ExhaustedError):  # a small problem without noise: the last experiment is repeated
+                row = contexts[index] | optimizer.ask()[0]
             seconds = time.perf_counter() - started
             outcome = problem.outcomes(*(as_columns(kinds, [row]) for kinds in (problem.parameters, problem.contexts)))
             optimizer.tell([row | {_OUTCOME: (outcome + noise[index]).item()}])

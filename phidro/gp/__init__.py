@@ -10,5 +10,5 @@ m outputs.
 from phidro.gp.base import ContextGP, JointSampler, Layout
 from phidro.gp.dispatch import Snapshot, bind, bind_members, fantasize
 from phidro.gp.ensemble import Family, Input, fit_ensemble
-from phidro.gp.fit import fit_hyperparameters
+from phidro.gp.fit import FitError, fit_hyperparameters
 from phidro.gp.regression import Regression

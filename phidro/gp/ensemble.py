@@ -17,9 +17,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
+from botorch.exceptions import ModelFittingError
 from torch import Tensor
 
-from phidro.gp.fit import Surprise, minimize
+from phidro.gp.fit import FitError, Surprise, minimize
 from phidro.gp.regression import Regression
 from phidro.gp.warp import Stretch, Warp
 from phidro.kernels import RBF, Factor, Term, kernel_matrix
@@ -33,6 +34,7 @@ _GENERAL = len(_REAL_PRIORS)
 _SMOOTHNESSES = [2.5, RBF, 0.5]
 # Multiples of a row's misfit, set by the coverage on cliffs and on tables. A cell's own term already explains most.
 _MOVE, _MOVE_OF_CELLS = 3.0, 1.25
+_DRAWS: dict = {"dtype": torch.float32, "device": "cpu"}  # so that a seed means the same whatever torch's defaults
 _LIMIT = 7.0  # of each entry of z
 _MOST_ROWS = 512  # to fit on; every member is conditioned on all
 
@@ -66,8 +68,14 @@ class Family:
         # From long lengths, the search can settle on an input that does nothing and wiggles in another.
         short = [0.0] * _GENERAL + [-1.5 * (each.kind != "levels") for each in self.inputs]
         first = np.pad(short, (0, self.points.shape[-1])) if start is None else start.cpu().numpy()
-        z, least = minimize(loss, first, np.tile([-_LIMIT, _LIMIT], (size, 1)), ftol=1e-5, gtol=0.05)
-        return Mode(self, rows, self.points.new_tensor(z), least)
+        limits = np.tile([-_LIMIT, _LIMIT], (size, 1))
+        for more_noise in (0, 2):
+            try:
+                z, least = minimize(loss, first + more_noise * (np.arange(size) == 3), limits, ftol=1e-5, gtol=0.05)
+                return Mode(self, rows, self.points.new_tensor(z), least)
+            except (ModelFittingError, RuntimeError) as error:
+                cause = error
+        raise FitError(f"The model could not be fitted to {len(self.points):,} rows in 2 tries: {cause}") from cause
 
     def loss(self, z: Tensor, rows: Tensor) -> Tensor:
         """Return -ln p(z, the targets of some rows), up to a constant."""
@@ -135,7 +143,7 @@ class Mode(NamedTuple):
     def draw(self, pairs: int) -> list[Tensor]:
         """Return pairs of z on either side of the mode, by Laplace's approximation. Columns keep their deviations."""
         size, step = _GENERAL + len(self.family.inputs), 1e-3
-        normals = torch.randn(pairs, size, device="cpu").to(self.z)
+        normals = torch.randn(pairs, size, **_DRAWS).to(self.z)
         units = torch.eye(size, len(self.z)).to(self.z)
         here, *moved = (value_and_gradient(self._loss, z)[1][:size] for z in [self.z, *(self.z + step * units)])
         hessian = (torch.stack(moved) - here) / step
@@ -165,12 +173,12 @@ def fit_ensemble(
     The members differ in their smoothness, their hyperparameters, their warp and their view of untested levels.
     """
     smoothnesses = _SMOOTHNESSES if any(each.kind != "levels" for each in inputs) else [RBF]
-    modes = [Family(inputs, points, targets, each, warped=True).mode() for each in smoothnesses]
+    modes = [Family(inputs, points, targets, each, warped=bool(targets.diff().any())).mode() for each in smoothnesses]
     modes.sort(key=lambda mode: mode.loss)
     likeliest, discrete = modes[0].family.regression(modes[0].z), modes[0].family.is_discrete
     chances = torch.tensor([-mode.loss for mode in modes], device="cpu").softmax(0)
-    misfits, plain = {True: _misfit(likeliest)}, 0
-    if not discrete and size >= 8 and modes[0].family.parts(modes[0].z)[2].strengths.max() > 1:  # type: ignore[union-attr]
+    misfits, plain = {modes[0].family.warped: _misfit(likeliest)}, 0
+    if not discrete and size >= 8 and isinstance(likeliest.warp, Warp) and likeliest.warp.stretch.strengths.max() > 1:
         # A warp is judged mostly where the outcomes crowd, and can bend a plain trend there. A quarter go without it.
         unwarped, plain = replace(modes[0].family, warped=False).mode(modes[0].z), size // 8
         misfits[False] = _misfit(unwarped.family.regression(unwarped.z))
@@ -178,8 +186,8 @@ def fit_ensemble(
     picks = torch.searchsorted(chances.cumsum(0)[:-1], (torch.arange(warped, device="cpu") + 0.5) / warped)
     counts = [*zip(modes, picks.bincount().tolist(), strict=False), *([(unwarped, plain)] if plain else [])]
     drawn = [(mode.family, z) for mode, pairs in counts if pairs for z in mode.draw(pairs)]
-    kinships = ((torch.randperm(size, device="cpu") + 0.5) / size).tolist()
-    signs = torch.randn(size // 2, 1, len(points), device="cpu").sign().to(points) * points.new_tensor([[1], [-1]])
+    kinships = ((torch.randperm(size, **_DRAWS) + 0.5) / size).tolist()
+    signs = torch.randn(size // 2, 1, len(points), **_DRAWS).sign().to(points) * points.new_tensor([[1], [-1]])
     members = []
     for (family, z), kinship, its_signs in zip(drawn, kinships, signs.flatten(0, 1), strict=True):
         member = family.regression(z, kinship)

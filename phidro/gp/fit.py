@@ -31,6 +31,10 @@ _LARGEST = 1e8  # bounds a positive hyperparameter, so that a wild line-search s
 _MOST_ROWS = 1000  # more would hardly move the hyperparameters, at a cost that grows with their cube
 
 
+class FitError(ModelFittingError, ValueError):
+    """No model could be fitted to the rows."""
+
+
 def fit_hyperparameters(model: GPyTorchModel) -> None:
     """Maximise the marginal likelihood times the priors, in place.
 

@@ -177,7 +177,10 @@ class LeastOfAlike(ProductGP):
             self._drawn, generator = self.contexts.new_zeros(n_samples, len(self.contexts)), torch.Generator()
             generator.manual_seed(hash(self.regression.amplitude.item()) % 2**32)  # members must draw differently
             for places, root, count in self.groups:
-                pool = torch.randn(8 * count, len(root), generator=generator, device="cpu").to(root) @ root
+                pool = (
+                    torch.randn(8 * count, len(root), generator=generator, dtype=root.dtype, device="cpu").to(root)
+                    @ root
+                )
                 picks = torch.randint(len(pool), (n_samples, count), generator=generator, device="cpu").to(places)
                 self._drawn[:, places] = torch.stack([pool[its].amin(0) for its in picks]).double()
         return self._drawn

@@ -20,18 +20,18 @@ class Stretch:
     many outcomes near a floor, as with failed reactions, and b a ceiling. Neither is a limit: both tails stay linear.
     """
 
-    outcomes: Tensor  # (N,), all those observed
+    outcomes: Tensor  # (N,), all those observed, which are not all equal
     strengths: Tensor  # (a, b)
 
     def __call__(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """Return g and dg / dy."""
         low, high = self.outcomes.aminmax()
-        width = _REACH * (high - low).clamp(min=1e-6)
+        width = _REACH * (high - low)
         both = torch.cat([self.outcomes, y])
         offsets = (both[:, None] - torch.stack([low, high])) / width
         known, g = (both + width * offsets.asinh() @ self.strengths).tensor_split([len(self.outcomes)])
         slope = 1 + (1 + offsets[len(known) :].square()).rsqrt() @ self.strengths
-        spread = known.std(correction=0) if high > low else torch.ones_like(low)
+        spread = known.std(correction=0)
         return (g - known.mean()) / spread, slope / spread
 
 
@@ -45,7 +45,7 @@ class Warp(OutcomeTransform):
     def __init__(self, stretch: Stretch, noise: Tensor) -> None:
         super().__init__()
         self.stretch, (low, high) = stretch, stretch.outcomes.aminmax()
-        y = (low + high) / 2 + (high - low + 1e-6) * torch.linspace(-7, 7, 4 * _NODES).to(low).sinh() / 4
+        y = (low + high) / 2 + (high - low) * torch.linspace(-7, 7, 4 * _NODES, dtype=low.dtype).to(low).sinh() / 4
         grid = torch.linspace(-_TABULATED, _TABULATED, _NODES + 1, dtype=torch.float64, device="cpu").numpy()
         nodes, weights = _normal_quadrature(9)
         noisy = grid + noise.sqrt().item() * nodes[:, None]

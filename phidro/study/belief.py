@@ -13,7 +13,7 @@ from gpytorch.models import ApproximateGP
 from torch import Tensor
 
 from phidro.ambiguity import AmbiguitySet
-from phidro.gp import ContextGP, Input, Layout, Regression, bind, fantasize, fit_ensemble
+from phidro.gp import ContextGP, FitError, Input, Layout, Regression, bind, fantasize, fit_ensemble
 from phidro.memory import require_memory
 from phidro.seeding import derive_seed, seeded
 from phidro.space import Categorical, Domain, Integer, Score, Space
@@ -22,10 +22,6 @@ from phidro.study.method import Method
 from phidro.study.suspects import surprising_outcomes
 
 _ATTEMPTS = 3
-
-
-class FitError(ModelFittingError, ValueError):
-    """No model could be fitted to the rows."""
 
 
 def inputs_of(decisions: Space, contexts: Space) -> list[Input]:
@@ -84,7 +80,7 @@ class Results:
         """The method's model. A fit that fails is tried again from random hyperparameters."""
         if self.earlier is not None:
             return self.earlier.rebuilt(self.points, self.targets)
-        with seeded(derive_seed(self.seed, len(self.points)), self.points.device):
+        with seeded(derive_seed(self.seed, len(self.points)), self.points.device), torch.enable_grad():
             for attempt in range(_ATTEMPTS):
                 model = self._build(self.points, self.targets)
                 try:
@@ -122,7 +118,7 @@ class Results:
     @cached_property
     def surprising(self) -> list[int]:
         """The rows whose outcomes the others cannot explain."""
-        return surprising_outcomes(self.inputs, self.points, self.outcomes)
+        return surprising_outcomes(self.inputs, self.points, self.outcomes * (1 if self.maximize else -1))
 
     def _build(self, points: Tensor, targets: Tensor) -> Model:
         with settings.validate_input_scaling(False):  # contexts may be observed outside their declared range

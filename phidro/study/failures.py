@@ -31,12 +31,11 @@ class Failures:
     @classmethod
     def fit(cls, inputs: list[Input], worked: Tensor, ledger: Ledger, ball: AmbiguitySet) -> Self:
         """Return the model of the whole points that worked and the ledger's failed rows."""
-        # A context that was not recorded is drawn from the reference, so that it explains nothing.
-        contexts = ball.contexts[ball.weights.multinomial(len(ledger.failed), replacement=True)]
-        for position, row in enumerate(ledger.failed):
-            if (known := ledger.encoded_context(row)) is not None:
-                contexts[position] = known.to(contexts)
-        failed = torch.cat([ledger.decisions.encode(ledger.failed).to(worked), contexts], -1)
+        # A context that was not recorded is taken from a random row that worked, so that it explains nothing.
+        finished = ledger.finished
+        donors = torch.randint(len(finished), (len(ledger.failed),), device="cpu").tolist()
+        rows = [finished[donor] | row for donor, row in zip(donors, ledger.failed, strict=True)]
+        failed = torch.cat([ledger.decisions.encode(rows), ledger.contexts.encode(rows)], -1).to(worked)
         labels = torch.cat([torch.zeros_like(worked[:, 0]), torch.ones_like(failed[:, 0])])
         level, scale = labels.mean().item(), labels.std(correction=0).item()
         family = Family(inputs, torch.cat([worked, failed]), (labels - level) / scale, smoothness=0.5)
@@ -51,6 +50,11 @@ class Failures:
     def risk(self, x: Tensor) -> Tensor:
         """Return the chance of failing under the distribution of contexts that makes it greatest, ``(B,)``."""
         return self.ball.worst_case(self.by_context(x), maximize=False).value
+
+    def safe_first(self, x: Tensor) -> Tensor:
+        """Return decisions in their order, but for those that are clearly riskier than one that worked."""
+        excess = self.risk(x.to(self.worked)) - self.risk(self.worked).min()
+        return x[(excess > _LIKELY).int().argsort(stable=True).to(x.device)]
 
     def cautious(self, score: Score, typical: Tensor, exploring: bool) -> Score:
         """Return the score less risk * (its lead over a typical decision that worked + 1).

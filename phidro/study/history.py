@@ -175,7 +175,7 @@ def _rounded_from(number: float) -> tuple[float, float]:
     """Return the range of the numbers that round to this one, at its last digit that is not 0."""
     _, digits, exponent = Decimal(repr(number)).normalize().as_tuple()
     half = 10.0 ** int(exponent) / 2
-    return number - (half / 10 if digits == (1,) and number >= 10 else half), number + half  # 60 is not written as 100
+    return number - (half / 10 if digits == (1,) else half), number + half  # 0.6 is not written as 1
 
 
 def _dtype(kind: Parameter) -> Any:

@@ -154,26 +154,19 @@ class Optimizer:
             raise ValueError(f"n must be a whole number from 1 to {MAX_BATCH}, got {n!r}.")
         with self._seeded(self._history.rows):
             history, method, chosen = self._history, self._method, self._choose_context
-            initial = len(history.finished) < self._n_initial
-            at_random = not initial and method.acquisition is None
-            guided = not (initial or at_random or history.is_flat)  # a model of flat outcomes only visits the edges
-            ball, contexts, unfinished = None, [], Unfinished.among(history, self._device)
-            if guided or chosen:
+            initial, ball, contexts = len(history.finished) < self._n_initial, None, []
+            at_random, unfinished = not initial and method.acquisition is None, Unfinished.among(history, self._device)
+            if chosen or not (initial or at_random):
                 spare = (n if chosen else 1) if method._sees_untried_levels_alike else None
                 ball, reference = self._ball(None, spare, history.rows)
                 contexts = reference.rows
-            if guided and ball:
-                rule: Rule = Guided.after(unfinished, self._belief(ball))
-            elif at_random:
-                rule = SpaceFilling(self._domain.random(16 * n + 256), ball, None)
+            if at_random:
+                rule: Rule = SpaceFilling(self._domain.random(16 * n + 256), ball, None)
+            elif initial or ball is None or history.is_flat:  # a model of flat outcomes would only visit the edges
+                rule = self._space_filling(n, ball, contexts, initial)
             else:
-                points = SpaceFilling.sequence(
-                    self._domain, self._decisions.encode(history.rows), n, self._seed, initial
-                )
-                rule = SpaceFilling(
-                    points, ball, ball and Tallies.of(self.contexts, contexts, history.rows, self._device)
-                )
-            options, exact_only = ball if chosen else None, guided and not method._has_default_rule
+                rule = Guided.after(unfinished, self._belief(ball))
+            options, exact_only = ball if chosen else None, isinstance(rule, Guided) and not method._has_default_rule
             finished = finished_cells(history, options, exact_only) if options and not at_random else {}
             picks = fill_batch(n, rule, unfinished, finished, options)
         return [self._decisions.decode(x[None])[0] | ({} if c is None else contexts[c]) for x, c in picks]
@@ -227,6 +220,13 @@ class Optimizer:
 
     def _encode(self, rows: list[Row]) -> Tensor:
         return self._decisions.encode(rows).to(self._device)
+
+    def _space_filling(self, n: int, ball: PhiBall | None, contexts: list[Row], initial: bool) -> SpaceFilling:
+        rows = self._history.rows
+        points = SpaceFilling.sequence(self._domain, self._decisions.encode(rows), n, self._seed, initial)
+        if ball and not initial and (failures := self._belief(ball).failures):
+            points = failures.safe_first(points)
+        return SpaceFilling(points, ball, Tallies.of(self.contexts, contexts, rows, self._device) if ball else None)
 
     def _results(self, rows: list[Row]) -> Results:
         """The hyperparameters come from the first k * floor(n / k) of n rows, whenever ``ask`` was called before."""

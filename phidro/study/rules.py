@@ -17,6 +17,10 @@ from phidro.study.method import by_chance
 SAME_POINT = 1e-3  # decisions nearer than this share of every range count as one
 
 
+class ExhaustedError(ValueError):
+    """No experiment is left to suggest."""
+
+
 class Pick(NamedTuple):
     """An encoded decision, and the position of its context among the ball's, if it has one there."""
 
@@ -242,7 +246,9 @@ def fill_batch(
         if pick is None and picks:
             raise ValueError(f"Only {len(picks)} distinct experiments were found; ask for fewer.")
         if pick is None:
-            raise ValueError("No new experiment was found: every one is pending or has failed.")
+            raise ExhaustedError(
+                "No new experiment was found: every one is pending or has failed, or is known exactly."
+            )
         picks.append(pick)
     return picks
 
@@ -260,9 +266,10 @@ def _least_used(candidates: Tensor, taken: list[Pick]) -> Pick:
 def _new_cell(rule: Rule, taken: list[Pick], finished: Finished, ball: AmbiguitySet) -> Pick | None:
     """Return the best decision that has a context left in which it has not been run, with the best such context.
 
-    A better decision is run again instead only if that would teach more, or if nothing else is left.
+    A better decision is run again instead only if that would teach more, or if nothing else is left. A cell that
+    cannot vary never is.
     """
-    replicate = last_resort = None
+    replicate = None
     for x, used in _with_uses(rule.rank([]), taken):
         scores, done = rule.context_scores(x).where(ball.reachable, -torch.inf), finished.get(tuple(x.tolist()), {})
         scores[[context for context in used if context is not None]] = -torch.inf
@@ -270,11 +277,8 @@ def _new_cell(rule: Rule, taken: list[Pick], finished: Finished, ball: Ambiguity
         new = _best_context(x, scores, without=[*done])
         if new is not None:
             return replicate if replicate and rule.information(replicate) > rule.information(new) else new
-        replicate, last_resort = (
-            replicate or _best_context(x, scores, exact),
-            last_resort or _best_context(x, scores, []),
-        )
-    return replicate or last_resort
+        replicate = replicate or _best_context(x, scores, exact)
+    return replicate
 
 
 def _best_context(x: Tensor, scores: Tensor, without: list[int]) -> Pick | None:

@@ -12,7 +12,7 @@ from phidro.study.history import Ledger
 
 _FAR = 0.5  # of an input's range, beyond either end
 _DOUBTFUL, _SURPRISING = 3.5, 6.0  # standard deviations of the prediction from the other rows
-_FEWEST = 5  # rows, or distinct outcomes, that another is judged against
+_FEWEST = 5  # rows that another is judged against
 _BLOCK = 500  # rows that are predicted from each other
 
 
@@ -31,12 +31,12 @@ def far_inputs(row: Row, kinds: Mapping[str, Parameter]) -> list[str]:
 
 
 def surprising_outcomes(inputs: list[Input], points: Tensor, outcomes: Tensor) -> list[int]:
-    """Return the rows whose outcomes the others cannot explain, by leave-one-out.
+    """Return the rows whose outcomes the others cannot explain, by leave-one-out. Large outcomes are good.
 
     Such rows also distort the hyperparameters. So a first pass finds the doubtful ones, and these are judged by a GP
     that was fitted without them.
     """
-    absurd = _out_of_scale(outcomes)
+    absurd = _penalties(outcomes)
     usual = torch.tensor(sorted(set(range(len(points))) - set(absurd)), device=points.device)
     found, n_blocks = list[int](), -(-len(usual) // _BLOCK)
     for threshold in (_DOUBTFUL, _SURPRISING):
@@ -53,11 +53,16 @@ def surprising_outcomes(inputs: list[Input], points: Tensor, outcomes: Tensor) -
     return sorted(absurd + found)
 
 
-def _out_of_scale(outcomes: Tensor) -> list[int]:
-    """Return the rows that are a million times as large as all the rest, however many: penalties such as -1e50."""
-    sizes = outcomes.abs().unique()[_FEWEST - 1 :]
-    jumps = sizes[1:][sizes[1:] > 1e6 * sizes[:-1]]
-    return (outcomes.abs() >= jumps[-1]).nonzero()[:, 0].tolist() if len(jumps) else []
+def _penalties(outcomes: Tensor) -> list[int]:
+    """Return the rows, however many, that are far larger and far worse than all the rest."""
+    values = outcomes.unique().tolist()
+    for count in range(len(values) - 1, 0, -1):
+        penalty, worst, best = values[count - 1], values[count], values[-1]
+        size = max(abs(worst), abs(best)) or 1
+        apart = worst - penalty > 100 * (best - worst or size) and abs(penalty) > 5 * size
+        if apart and (count <= 3 or abs(penalty) > 1e9 * max(size, 1)):  # many values that shrink to 0 are a slope
+            return (outcomes <= penalty).nonzero()[:, 0].tolist()
+    return []
 
 
 def _outliers(covariance: Tensor, outcomes: Tensor, threshold: float) -> list[int]:

@@ -16,6 +16,15 @@ def seesaw():
     return Problem(**vars(bowl()) | {"reference": None, "series": [{"c": (-1) ** (i // 20)} for i in range(40)]})
 
 
+def tiny():
+    levels = phidro.Categorical([0, 1])
+    return Problem({"x": levels}, {"c": levels}, lambda x, c: (2 * x + c)[..., 0], [{"c": 0}, {"c": 1}])
+
+
+def _out_of_memory(model):
+    raise RuntimeError("can't allocate memory")
+
+
 def _fail(model, ball):
     if not os.environ.get("MENDED"):
         raise ArithmeticError("this method is broken")
@@ -28,5 +37,6 @@ def _dawdle(model, ball):
 
 
 broken = phidro.Method(acquisition=_fail)
+unfit = phidro.Method(fit=_out_of_memory)
 fatal = phidro.Method(fit=lambda model: os._exit(137))
 slow = phidro.Method(acquisition=_dawdle)

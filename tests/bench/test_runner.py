@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -119,6 +120,27 @@ def test_a_failed_run_stops_no_other_is_listed_and_is_tried_again(tmp_path, monk
     monkeypatch.setenv("MENDED", "1")
     assert run(tmp_path, **settings).exit_code == 0
     assert "left out" not in (tmp_path / "out/summary.md").read_text()
+
+
+def test_a_run_whose_model_cannot_be_fitted_is_no_row_of_the_table(tmp_path):
+    outcome = run(tmp_path, methods=[{"name": "unfit", "use": f"{OWN}:unfit"}, "random"], seeds=1)
+    assert re.search("unfit, seed 0: .*could not be fitted.*can't allocate", outcome.stderr)
+    assert set(results(tmp_path)["method"]) == {"random"}
+
+
+def test_a_small_problem_without_noise_runs_on_after_everything_is_known(tmp_path):
+    settings = {"problems": [{"name": "tiny", "use": f"{OWN}:tiny"}], "choose_context": True, "noise": 0, "steps": 8}
+    assert run(tmp_path, methods=["phidro"], seeds=1, **settings).exit_code == 0
+    assert results(tmp_path)["simple_regret"].iloc[-1] == 0
+
+
+def test_runs_of_another_version_are_reported_but_never_mixed_with_new_ones(tmp_path):
+    run(tmp_path, methods=["random"], seeds=2)
+    path = tmp_path / "out/manifest.json"
+    path.write_text(re.sub(r'"phidro": "[^"]*"', '"phidro": "0.0.1"', path.read_text()))
+    assert CliRunner().invoke(app, ["report", str(tmp_path / "out")]).exit_code == 0
+    next(tmp_path.glob("out/runs/*.csv")).unlink()
+    assert "holds runs of phidro 0.0.1" in run(tmp_path, methods=["random"], seeds=2).stderr
 
 
 def test_a_run_that_kills_its_process_stops_no_other(tmp_path):

@@ -79,7 +79,7 @@ def test_a_forecast_breaks_a_tie_and_never_bars_a_match():
 
 @pytest.mark.parametrize(
     ("planned", "result", "settles"),
-    [(3.47e-4, 3e-4, True), (3.27e-4, 4e-4, False), (0.0149, 0.01, True), (0.0149, 0.012, False), (61.0, 100, False)],
+    [(3.47e-4, 3e-4, True), (3.27e-4, 4e-4, False), (0.0149, 0.01, True), (0.0149, 0.012, False), (0.5, 1.0, False)],
 )
 def test_on_a_log_scale_a_result_may_be_rounded_to_the_digits_that_it_shows(planned, result, settles):
     optimizer = Optimizer({"x": Real(1e-4, 1e3, log=True)}, {"c": Real(0, 1)}, "y", radius=1)

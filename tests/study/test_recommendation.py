@@ -10,6 +10,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from botorch.fit import fit_gpytorch_mll
+from botorch.models import SingleTaskGP
+from gpytorch.mlls import ExactMarginalLogLikelihood
 
 import phidro
 from benchmarks import interval_coverage as benchmark
@@ -171,3 +174,49 @@ def test_failures_are_put_down_to_the_decision_the_context_or_both():
     assert (always_when_damp.parameters["x"], always_when_damp.failure_risk) == pytest.approx((1, 0.2), abs=0.03)
     assert 0.44 < best(lambda row: row["c"] >= 0.5 and row["x"] > 0.5).parameters["x"] < 0.5
     assert best(lambda row: False).failure_risk == 0
+
+
+def test_a_failure_keeps_the_contexts_that_were_recorded_and_the_others_explain_nothing():
+    draw, contexts = random.Random(0), {"c": Categorical(["a", "b"]), "h": Real(0, 1)}
+    optimizer = make(contexts=contexts, reference=[{"c": c, "h": h} for c in "ab" for h in (0.2, 0.8)])
+    rows = [{"x": i / 29, "c": "ab"[i % 2]} for i in range(30)]
+    fail = [row for row in rows if row["c"] == "b" and row["x"] > 0.5]
+    optimizer.tell([row | ({"y": "failed"} if row in fail else {"h": draw.random(), "y": row["x"]}) for row in rows])
+    best = optimizer.recommend()
+    assert 0.35 < best.parameters["x"] < 0.52
+    assert best.failure_risk < 0.3
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    ("usual", "odd"),
+    [([0] * 12, [-1e50]), ([1, 2, 3, 4], [-1e50, -1e9]), ([i / 7 for i in range(20)], [-9999] * 3), ([0, 1] * 6, [])],
+)
+def test_penalties_are_named_however_few_or_alike_the_other_outcomes_are(usual, odd, sign):
+    optimizer, outcomes = make(maximize=sign > 0), usual + odd
+    optimizer.tell([{"x": i / len(outcomes), "c": i % 2, "y": sign * y} for i, y in enumerate(outcomes)])
+    assert optimizer.recommend().suspects == [*range(len(usual), len(outcomes))]
+
+
+def test_the_slopes_of_a_narrow_peak_are_no_penalties():
+    optimizer = make()
+    optimizer.tell([{"x": i / 39, "c": i % 2, "y": 100 * math.exp(-(((i / 39 - 0.3) / 0.05) ** 2))} for i in range(40)])
+    assert optimizer.recommend().suspects == []
+
+
+def test_one_result_says_little_about_another_decision():
+    optimizer = make(reference=LEVELS)
+    optimizer.tell({"x": 0.9, "c": 0, "y": 50})
+    low, high = optimizer.assess({"x": 0}).interval
+    assert low < 25 < 60 < high
+
+
+def test_a_users_own_fit_gets_gradients_whichever_call_comes_first():
+    def told():
+        fit = lambda gp: fit_gpytorch_mll(ExactMarginalLogLikelihood(gp.likelihood, gp))  # noqa: E731
+        optimizer = make(method=Method(model=lambda x, y, d_x: SingleTaskGP(x, y), fit=fit))
+        optimizer.tell([*grid_rows(), {"x": 0.1, "y": None}])
+        return optimizer
+
+    assert told().assess({"x": 0.75}).value == pytest.approx(1, abs=0.1)
+    assert told().ask()[0]["x"] == pytest.approx(0.75, abs=0.05)

@@ -20,6 +20,12 @@ def test_outcomes_that_say_nothing_about_the_decision_keep_the_search_spreading(
     assert len({(int(3 * u), int(3 * v)) for u, v in optimizer.history[["u", "v"]][8:].to_numpy()}) == 9
 
 
+def test_flat_outcomes_do_not_send_the_search_where_runs_fail():
+    optimizer = make()
+    optimizer.tell([{"x": i / 39, "c": i % 2, "y": 0 if i <= 7 else "failed"} for i in range(40)])
+    assert max(row["x"] for row in optimizer.ask(10)) < 0.21
+
+
 def test_when_the_world_sets_the_contexts_leaders_are_repeated_and_the_hopeless_left_out():
     draw, optimizer = random.Random(0), make(parameters={"k": Categorical(range(24))}, contexts=LOTS)
     quality = [80, 78, 75, *(draw.uniform(20, 50) for _ in range(20)), 0]
@@ -52,8 +58,10 @@ def campaign(steps, noise, first=()):
     return [*zip(optimizer.history["k"], optimizer.history["c"], strict=True)]
 
 
-def test_once_replicates_agree_no_finished_cell_is_repeated_while_another_is_left():
+def test_once_replicates_agree_no_finished_cell_is_repeated():
     assert len(set(campaign(19, noise=0, first=[{"k": 5, "c": 0}] * 2))) == 18
+    with pytest.raises(ValueError, match="known exactly"):
+        campaign(20, noise=0, first=[{"k": 5, "c": 0}] * 2)
 
 
 def test_a_noisy_leader_is_repeated_once_that_is_all_there_is_to_learn():
