@@ -65,6 +65,7 @@ def fit_hyperparameters(model: GPyTorchModel) -> None:
     limits = np.array([[float(limit) for limit in ranges.get(name, (-math.inf, math.inf))] for name in names])
     positive = limits[:, 0] > 0
     limits[positive] = np.log(limits[positive].clip(max=_LARGEST))
+    units = np.where(positive, 0.3, 0.9)  # in which the loss curves about alike, so that the search takes fewer steps
 
     # On the log scale, a log-normal prior on a parameter is a parabola. Its log_prob costs as much as the Cholesky.
     (centre, precision), other_priors = np.zeros((2, len(names))), []
@@ -81,25 +82,25 @@ def fit_hyperparameters(model: GPyTorchModel) -> None:
         return values
 
     @torch.enable_grad()
-    def loss(free: np.ndarray) -> tuple[float, np.ndarray]:
-        values, pull = assign(free), precision * (free - centre)
+    def loss(steps: np.ndarray) -> tuple[float, np.ndarray]:
+        values, pull = assign(free := units * steps), precision * (free - centre)
         value = _negative_log_likelihood(model, inputs, targets)
         for prior, closure, module in other_priors:
             value = value - prior.log_prob(closure(module)).sum()
         gradient = parameters_to_vector(torch.autograd.grad(value, parameters)).cpu().numpy()
-        return value.item() + pull @ (free - centre) / 2, gradient * np.where(positive, values, 1) + pull
+        return value.item() + pull @ (free - centre) / 2, units * (gradient * np.where(positive, values, 1) + pull)
 
     free = parameters_to_vector(parameters).detach().double().cpu().numpy()
     np.log(free, out=free, where=positive)
-    # A change of 1e-7 in the log posterior is far below anything that the data can tell apart.
-    assign(minimize(loss, free, limits, ftol=1e-7)[0])
+    # These tolerances leave about 0.001 nats of the log posterior, far below anything that the data can tell apart.
+    assign(units * minimize(loss, free / units, limits / units[:, None], ftol=1e-7, gtol=0.02, maxcor=20)[0])
     model.eval()
 
 
-def minimize(loss: Callable, start: np.ndarray, limits: np.ndarray, **tolerances: float) -> tuple[np.ndarray, float]:
+def minimize(loss: Callable, start: np.ndarray, limits: np.ndarray, **options: float) -> tuple[np.ndarray, float]:
     """Return the hyperparameters that minimise a loss, which gives its gradient too, and that loss."""
     with serial_blas():
-        result = scipy.optimize.minimize(loss, start, jac=True, method="L-BFGS-B", bounds=limits, options=tolerances)
+        result = scipy.optimize.minimize(loss, start, jac=True, method="L-BFGS-B", bounds=limits, options=options)
     if not np.isfinite([result.fun, *result.x, *result.jac]).all():
         raise ModelFittingError("The marginal likelihood is not finite.")
     return result.x, result.fun
