@@ -13,9 +13,11 @@ length for each input, and then a deviation from that length for each column.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Literal, NamedTuple
 
 import numpy as np
+import scipy.special
 import torch
 from botorch.exceptions import ModelFittingError
 from torch import Tensor
@@ -132,7 +134,8 @@ class Family:
         return [i for each in self.inputs if each.kind in kinds and each.is_context in sides for i in each.columns]
 
 
-class Mode(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Mode:
     """The most probable z of a family, and its loss on the rows that were used."""
 
     family: Family
@@ -174,18 +177,15 @@ def fit_ensemble(
     """
     smoothnesses = _SMOOTHNESSES if any(each.kind != "levels" for each in inputs) else [RBF]
     modes = [Family(inputs, points, targets, each, warped=bool(targets.diff().any())).mode() for each in smoothnesses]
-    modes.sort(key=lambda mode: mode.loss)
-    likeliest, discrete = modes[0].family.regression(modes[0].z), modes[0].family.is_discrete
-    chances = torch.tensor([-mode.loss for mode in modes], device="cpu").softmax(0)
-    misfits, plain = {modes[0].family.warped: _misfit(likeliest)}, 0
+    best = min(modes, key=lambda mode: mode.loss)
+    likeliest, discrete = best.family.regression(best.z), best.family.is_discrete
+    misfits, unwarped = {best.family.warped: _misfit(likeliest)}, []
     if not discrete and size >= 8 and isinstance(likeliest.warp, Warp) and likeliest.warp.stretch.strengths.max() > 1:
         # A warp is judged mostly where the outcomes crowd, and can bend a plain trend there. A quarter go without it.
-        unwarped, plain = replace(modes[0].family, warped=False).mode(modes[0].z), size // 8
-        misfits[False] = _misfit(unwarped.family.regression(unwarped.z))
-    warped = size // 2 - plain
-    picks = torch.searchsorted(chances.cumsum(0)[:-1], (torch.arange(warped, device="cpu") + 0.5) / warped)
-    counts = [*zip(modes, picks.bincount().tolist(), strict=False), *([(unwarped, plain)] if plain else [])]
-    drawn = [(mode.family, z) for mode, pairs in counts if pairs for z in mode.draw(pairs)]
+        plain = replace(best.family, warped=False).mode(best.z)
+        misfits[False], unwarped = _misfit(plain.family.regression(plain.z)), [plain] * (size // 8)
+    pairs = [*_by_evidence(modes, size // 2 - len(unwarped)), *unwarped]
+    drawn = [(mode.family, z) for mode, its in groupby(pairs) for z in mode.draw(len([*its]))]
     kinships = ((torch.randperm(size, **_DRAWS) + 0.5) / size).tolist()
     signs = torch.randn(size // 2, 1, len(points), **_DRAWS).sign().to(points) * points.new_tensor([[1], [-1]])
     members = []
@@ -194,6 +194,13 @@ def fit_ensemble(
         moves = (_MOVE_OF_CELLS if discrete else _MOVE) * its_signs * misfits[family.warped] / member.amplitude
         members.append(replace(member, targets=member.targets + moves))
     return likeliest, members
+
+
+def _by_evidence(modes: list[Mode], n: int) -> list[Mode]:
+    """Return n of the modes, the most probable first, each about as often as its probability says."""
+    modes = sorted(modes, key=lambda mode: mode.loss)
+    shares = scipy.special.softmax([-mode.loss for mode in modes]).cumsum()[:-1]
+    return [modes[position] for position in shares.searchsorted((np.arange(n) + 0.5) / n)]
 
 
 def _misfit(gp: Regression) -> Tensor:
