@@ -317,7 +317,8 @@ def test_one_untried_level_stands_for_all_of_them(divergence):
     results = []
     for ambiguity in (same_ball, lambda ball, n: ball):  # only the default is known to see them alike
         contexts = {"c": Real(0, 1), "site": Categorical(range(14))}
-        optimizer = make(contexts=contexts, divergence=divergence, radius=0.3, method=Method(ambiguity=ambiguity))
+        method = Method(ambiguity=ambiguity, acquisition=phidro.RobustUpperConfidenceBound)  # which no tie affects
+        optimizer = make(contexts=contexts, divergence=divergence, radius=0.3, method=method)
         optimizer.tell([row | {"site": i % 2, "y": row["y"] + i % 2 * row["x"]} for i, row in enumerate(grid_rows())])
         results.append((optimizer.ask()[0], optimizer.assess({"x": 0.75})))
     (asked, lumped), (expected, whole) = results
