@@ -117,3 +117,11 @@ def from_uniform(distribution: Distribution, uniform: Tensor) -> Tensor | None:
         with suppress(NotImplementedError):
             return distribution.icdf(uniform)
     return None
+
+
+def onto_support(distribution: Distribution) -> dist.Transform:
+    """Return a map from free coordinates onto the support, in which a density has no poles."""
+    try:
+        return dist.biject_to(declared_support(distribution))
+    except NotImplementedError:
+        return dist.identity_transform

@@ -9,7 +9,7 @@ from torch import distributions as dist
 from torch.distributions import Distribution
 from torch.quasirandom import SobolEngine
 
-from phidro.distributions import declared_support, defined_by, from_uniform, innermost, log_density
+from phidro.distributions import declared_support, defined_by, from_uniform, innermost, log_density, onto_support
 from phidro.seeding import next_seed
 
 _REACH = 7.9  # in normal deviations; float64 cannot tell a further quantile from 1
@@ -92,7 +92,7 @@ def _tabulate(distribution: Distribution, size: int) -> tuple[Tensor, Tensor]:
 
 def _weigh_grid(distribution: Distribution, draws: Tensor) -> tuple[Tensor, Tensor]:
     """The trapezoid rule for single numbers. Draws find the peaks, steps from them the slopes, and a grid the tails."""
-    whole, bijection = declared_support(distribution).is_discrete, _bijection(distribution)
+    whole, bijection = declared_support(distribution).is_discrete, onto_support(distribution)
     some = bijection.inv(draws[:4096].double()).nan_to_num(posinf=40.0, neginf=-40.0)
     steps = torch.linspace(-12, 12, 2**14).to(some).sinh().view(-1, *[1] * (draws.ndim - 1))
     scale = some.std(0) + whole
@@ -107,20 +107,12 @@ def _weigh_jointly(distribution: Distribution, draws: Tensor) -> tuple[Tensor, T
     """Importance sampling for vectors, from the draws and from as many of a wide Laplace distribution."""
     if declared_support(distribution).is_discrete or distribution.batch_shape:
         return draws, torch.zeros(len(draws))
-    bijection = _bijection(distribution)
+    bijection = onto_support(distribution)
     own = bijection.inv(draws.double()).nan_to_num(posinf=40.0, neginf=-40.0)
     wide = dist.Laplace(own.mean(0), 1.5 * own.std(0) + 1e-300)
     points = torch.cat([own, wide.icdf(sobol_uniforms(len(own), own[0].numel()).to(own).view_as(own))])
     values, log_densities = _at(distribution, bijection, points, draws.dtype)
     return values, (log_densities - wide.log_prob(points).flatten(1).sum(-1)).sigmoid() / len(own)
-
-
-def _bijection(distribution: Distribution) -> dist.Transform:
-    """Return a map from free coordinates onto the support, in which a density has no poles."""
-    try:
-        return dist.biject_to(declared_support(distribution))
-    except NotImplementedError:
-        return dist.identity_transform
 
 
 def _at(distribution: Distribution, bijection: dist.Transform, free: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:

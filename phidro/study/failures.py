@@ -1,6 +1,7 @@
 """The chance that an experiment fails, as a function of the decision and the context."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -35,7 +36,7 @@ class Failures:
         finished = ledger.finished
         donors = torch.randint(len(finished), (len(ledger.failed),), device="cpu").tolist()
         rows = [finished[donor] | row for donor, row in zip(donors, ledger.failed, strict=True)]
-        failed = torch.cat([ledger.decisions.encode(rows), ledger.contexts.encode(rows)], -1).to(worked)
+        failed = ledger.points(rows).to(worked)
         labels = torch.cat([torch.zeros_like(worked[:, 0]), torch.ones_like(failed[:, 0])])
         level, scale = labels.mean().item(), labels.std(correction=0).item()
         family = Family(inputs, torch.cat([worked, failed]), (labels - level) / scale, smoothness=0.5)
@@ -51,9 +52,14 @@ class Failures:
         """Return the chance of failing under the distribution of contexts that makes it greatest, ``(B,)``."""
         return self.ball.worst_case(self.by_context(x), maximize=False).value
 
+    @cached_property
+    def least(self) -> Tensor:
+        """The least risk of a decision that worked."""
+        return self.risk(self.worked).min()
+
     def safe_first(self, x: Tensor) -> Tensor:
         """Return decisions in their order, but for those that are clearly riskier than one that worked."""
-        excess = self.risk(x.to(self.worked)) - self.risk(self.worked).min()
+        excess = self.risk(x.to(self.worked)) - self.least
         return x[(excess > _LIKELY).int().argsort(stable=True).to(x.device)]
 
     def cautious(self, score: Score, typical: Tensor, exploring: bool) -> Score:
@@ -63,7 +69,7 @@ class Failures:
         Only the risk that a better decision could avoid counts. An experiment is given the benefit of the doubt, and
         a recommendation is not.
         """
-        least = self.risk(self.worked).min()
+        least = self.least
 
         def marked_down(X: Tensor) -> Tensor:
             x, value = X[:, 0], score(X)

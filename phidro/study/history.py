@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
@@ -70,6 +71,10 @@ class Ledger:
             if missing and isinstance(kind, Categorical):
                 untested[name] = [level for level in kind.levels if level in missing]
         return untested
+
+    def points(self, rows: list[Row]) -> Tensor:
+        """Return rows that have every context as the model sees them."""
+        return torch.cat([self.decisions.encode(rows), self.contexts.encode(rows)], -1)
 
     def encoded_context(self, row: Row) -> Tensor | None:
         """Return a row's context as the model sees it, if it is known."""

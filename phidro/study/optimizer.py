@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -178,13 +179,13 @@ class Optimizer:
         """
         with self._advised(radius) as adviser:
             x = adviser.best()
-            return adviser.assess(x, self._decisions.decode(x[None])[0], self._ball(radius))
+            return adviser.assess(x, self._decisions.decode(x[None])[0], partial(self._ball, radius))
 
     def assess(self, decision: Mapping[str, Any]) -> Recommendation:
         """Return the figures that ``recommend`` gives for its own choice, for any decision."""
         row = self._decisions.check(decision)
         with self._advised() as adviser:
-            return adviser.assess(self._encode([row])[0], row, self._ball())
+            return adviser.assess(self._encode([row])[0], row, self._ball)
 
     def sweep(
         self, decisions: Sequence[Mapping[str, Any]] | None = None, radii: Sequence[float] | None = None
@@ -234,7 +235,7 @@ class Optimizer:
             return kept[0]
         first = rows[: len(rows) // self._refit_every * self._refit_every or None]
         earlier = self._results(first) if len(first) < len(rows) else None
-        points = torch.cat([self._decisions.encode(rows), self._contexts.encode(rows)], -1).to(self._device)
+        points = self._history.points(rows).to(self._device)
         inputs = inputs_of(self._decisions, self._contexts)
         outcomes = points.new_tensor([row[self._outcome] for row in rows])
         results = Results(self._method, inputs, points, outcomes, self._maximize, self._seed, earlier)

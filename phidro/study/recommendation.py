@@ -151,7 +151,8 @@ class Adviser:
         belief, ranked = self.belief, self.ranked()
         if belief.method.criterion is not None or (affordable := _WORK // self.value.cost) < 2:
             return ranked[0]
-        screen, value = self.screen(), belief.cautious(self.value, self.screen(), exploring=False)
+        screen = self.screen()
+        value = belief.cautious(self.value, screen, exploring=False)
         if continuous := belief.domain.space.size == torch.inf:
             # Uncertainty costs least where experiments were run, so those decisions compete with the screen's peaks.
             tried = ranked[torch.cdist(ranked, belief.results.decisions, torch.inf).amin(-1) == 0]
@@ -186,15 +187,18 @@ class Adviser:
         return torch.cat([torch.stack([ball.worst_case(means).value for ball in balls], -1) for means in blocks])
 
     @torch.no_grad()
-    def assess(self, x: Tensor, parameters: Row, whole: tuple[AmbiguitySet, WeightedContexts]) -> Recommendation:
-        """Return the assessment of x. ``whole`` is the belief's ball and reference with every level of its own."""
+    def assess(
+        self, x: Tensor, parameters: Row, whole: Callable[[], tuple[AmbiguitySet, WeightedContexts]]
+    ) -> Recommendation:
+        """Return the assessment of x. ``whole`` builds the ball and reference in which no level stands for others."""
         results, failures, ledger = self.belief.results, self.belief.failures, self.ledger
         samples, ball, contexts = self.value.samples(x[None])[0], self.ball, self._contexts()
         both = torch.stack([ball.worst_case(samples).value, samples @ ball.weights.double()])
         ends = results.in_units(both).quantile(both.new_tensor([0.025, 0.975]), dim=-1).T.tolist()
         (value, mean), expected = results.in_units(median(both)).tolist(), self.judge(ball.contexts).mean(x[None])[0]
         if self.reference.alike:
-            ball, contexts = whole[0], whole[1].rows
+            ball, reference = whole()
+            contexts = reference.rows
             expected = expected[self.reference.stand_ins(contexts)]
         return Recommendation(
             parameters=parameters,

@@ -118,8 +118,8 @@ class SpaceFilling:
 
     def condition(self, pick: Pick) -> Self:
         position = int((self.candidates == pick.x).all(-1).int().argmax())
-        tallies = self.tallies and pick.context is not None and self.tallies.after(pick.context)
-        return replace(self, candidates=self.candidates.roll(-1 - position, 0), tallies=tallies or None)
+        tallies = None if self.tallies is None or pick.context is None else self.tallies.after(pick.context)
+        return replace(self, candidates=self.candidates.roll(-1 - position, 0), tallies=tallies)
 
     def information(self, pick: Pick) -> float:
         return 0.0

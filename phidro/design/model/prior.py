@@ -5,9 +5,9 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, Independent, Normal, Transform, biject_to, constraints, identity_transform
+from torch.distributions import Distribution, Independent, Normal, Transform, constraints
 
-from phidro.distributions import declared_support, defined_by, finite_support, from_uniform, innermost, log_density
+from phidro.distributions import defined_by, finite_support, from_uniform, innermost, log_density, onto_support
 from phidro.seeding import seeded
 
 _MAX_ATOMS = 2**16
@@ -145,10 +145,7 @@ class VectorPrior:
 
     @cached_property
     def _bijection(self) -> Transform:
-        try:
-            return biject_to(declared_support(self.distribution))
-        except NotImplementedError:
-            return identity_transform
+        return onto_support(self.distribution)
 
     def _native(self, theta: Tensor) -> Tensor:
         return theta.reshape(theta.shape[:-1] + self.distribution.event_shape).to(self.example)
