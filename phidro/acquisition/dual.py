@@ -15,6 +15,7 @@ from torch import Tensor
 from phidro.acquisition.analytic import RobustUpperConfidenceBound, check_beta
 from phidro.ambiguity import PhiBall
 from phidro.divergences import as_numbers
+from phidro.divergences.divergence import CVaR
 from phidro.gp import ContextGP
 from phidro.memory import map_blocks, value_and_gradient
 from phidro.space import ConstrainedDomain, Domain, LinearConstraint, Real, Region, Score, Space
@@ -49,6 +50,8 @@ class DualUpperConfidenceBound(AcquisitionFunction):
         super().__init__(model)
         if not isinstance(ball, PhiBall):
             raise ValueError(f"Only a PhiBall has duals; use RobustUpperConfidenceBound for a {type(ball).__name__}.")
+        if isinstance(ball.divergence, CVaR):
+            raise ValueError("cvar has no phi, and so no dual in (lam, b); use RobustUpperConfidenceBound.")
         self.ball, self.beta, self.maximize = ball, check_beta(beta), maximize
         self._exact = RobustUpperConfidenceBound(model, ball, beta, context_dims, maximize, posterior_transform)
         self._held: ContextGP | None = None

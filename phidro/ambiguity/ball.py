@@ -109,8 +109,8 @@ class PhiBall(Ball):
         radius: float,
         weights: Tensor | Sequence[float] | None = None,
     ) -> None:
-        super().__init__(contexts, radius, weights)
         self._divergence = as_divergence(divergence)
+        super().__init__(contexts, check_radius(radius, self._divergence), weights)
 
     @classmethod
     def from_distribution(

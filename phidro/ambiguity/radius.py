@@ -7,6 +7,7 @@ chi2, neyman_chi2   sqrt(b)
 kl, reverse_kl      min(sqrt(2 b), 2 sqrt(1 - exp(-b)))        (Pinsker; Bretagnolle and Huber)
 hellinger           2 sqrt(b)
 CressieRead(k)      sqrt(max(k, 2) b)
+cvar                2 b
 """
 
 import inspect
@@ -18,8 +19,9 @@ from typing import Protocol
 
 from phidro.ambiguity import coverage
 from phidro.divergences import CressieRead, Divergence, as_divergence, check_radius
-from phidro.divergences.divergence import PowerDivergence, TotalVariation
+from phidro.divergences.divergence import CVaR, PowerDivergence, TotalVariation
 
+_L1_PER_RADIUS: dict[type, float] = {TotalVariation: 1.0, CVaR: 2.0}
 _ALWAYS_VALID = "On finitely many contexts, any sample suits divergence='tv' with radius='distribution:{}'."
 
 
@@ -47,7 +49,7 @@ class ConstantRadius:
         check_radius(self.radius)
 
     def __call__(self, divergence: Divergence, *, step: int, samples: int | None, contexts: int) -> float:
-        return float(self.radius)
+        return check_radius(self.radius, divergence)
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,8 @@ class DecayingRadius:
             raise ValueError(f"The scale of a decaying radius must be a finite number >= 0, got {self.scale!r}.")
 
     def __call__(self, divergence: Divergence, *, step: int, samples: int | None, contexts: int) -> float:
-        return self.scale / (_check_count("step", step) if samples is None else _check_count("samples", samples))
+        count = _check_count("step", step) if samples is None else _check_count("samples", samples)
+        return min(self.scale / count, divergence.largest_radius)
 
 
 @dataclass(frozen=True)
@@ -171,7 +174,9 @@ def _sample_size(rule: _Covering, samples: int | None) -> int:
 
 
 def _check_simulable(rule: _Covering, divergence: Divergence) -> None:
-    if coverage.curvature(divergence) is None:
+    if isinstance(divergence, CVaR):
+        reason = "has no meaning for cvar, whose radius is a share of the outcomes and not a sampling error"
+    elif coverage.curvature(divergence) is None:
         reason = f"needs phi''(1) > 0, which {type(divergence).__name__} does not have"
     elif rule.level > coverage.HIGHEST_LEVEL:
         reason = f"is asymptotic, and simulation cannot check a level above {coverage.HIGHEST_LEVEL}"
@@ -200,9 +205,9 @@ def _if_enough(rule: _Covering, radius: float, n: int, needed: int | None, where
 
 def l1_bound(divergence: str | Divergence, radius: float) -> float:
     """Return Gamma(radius): no distribution in the ball is further than this from the reference, in L1. At most 2."""
-    divergence, radius = as_divergence(divergence), check_radius(radius)
-    if type(divergence) is TotalVariation:
-        return min(radius, 2.0)
+    radius = check_radius(radius, divergence := as_divergence(divergence))
+    if type(divergence) in _L1_PER_RADIUS:
+        return min(_L1_PER_RADIUS[type(divergence)] * radius, 2.0)
     k, scale = _power(divergence)
     ceiling = 2 * math.sqrt(-math.expm1(-radius / scale)) if k in (0, 1) else 2.0
     return min(math.sqrt(max(2, k, 1 - k) * radius / scale), ceiling)
@@ -213,8 +218,8 @@ def radius_within_l1(divergence: str | Divergence, distance: float) -> float:
     divergence = as_divergence(divergence)
     if not 0 <= distance < 2:
         raise ValueError(f"distance must be at least 0 and below 2, the largest L1 distance; got {distance}.")
-    if type(divergence) is TotalVariation:
-        return float(distance)
+    if type(divergence) in _L1_PER_RADIUS:
+        return distance / _L1_PER_RADIUS[type(divergence)]
     k, scale = _power(divergence)
     floor = -math.log1p(-(distance**2) / 4) if k in (0, 1) else 0.0
     return scale * max(distance**2 / max(2, k, 1 - k), floor)

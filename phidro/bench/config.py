@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
 from phidro.ambiguity import CoverDistribution, CoverValue, as_radius_rule
-from phidro.divergences import as_divergence
+from phidro.divergences import as_divergence, check_radius
 from phidro.documents import Document
+from phidro.study.optimizer import MAX_BATCH
 from phidro.study.reference import ObservedReference, named_reference
 
 _MAX_SEEDS = 10_000
@@ -34,10 +35,11 @@ def _known_radius(radius: float | str) -> float | str:
 Name = Annotated[str, AfterValidator(_plain_name)]
 DivergenceName = Annotated[str, AfterValidator(_known_divergence)]
 Radius = Annotated[float | str, Field(union_mode="left_to_right"), AfterValidator(_known_radius)]
+Batch = Annotated[int, Field(ge=1, le=MAX_BATCH)]
 
 
 class Entry(Document):
-    """A problem: its label in the results, and the built-in name or ``module:attribute`` path that it stands for."""
+    """A label in the results, and the built-in name or ``module:attribute`` path that it stands for."""
 
     name: Name
     use: str
@@ -49,11 +51,21 @@ class Entry(Document):
         return {"use": data["name"], **data} if isinstance(data, dict) and "name" in data else data
 
 
+class ProblemEntry(Entry):
+    """A problem, which may replace some of the config's settings."""
+
+    initial: PositiveInt | None = Field(default=None, le=2500)
+    steps: PositiveInt | None = Field(default=None, le=2500)
+    radius: NonNegativeFloat | None = None
+    noise: NonNegativeFloat | None = None
+
+
 class MethodEntry(Entry):
-    """A method, which may have a ball of its own and may be limited to some of the problems."""
+    """A method, which may have a ball and a batch size of its own, and may be limited to some of the problems."""
 
     divergence: DivergenceName | None = None
     radius: Radius | None = None
+    batch: Batch | None = None
     problems: list[str] | None = None
 
 
@@ -69,7 +81,7 @@ class Config(Document):
     """Every method is run on every problem with every seed. The manual describes each key."""
 
     format: Literal["1"] = "1"
-    problems: list[Entry] = Field(min_length=1)
+    problems: list[ProblemEntry] = Field(min_length=1)
     methods: list[MethodEntry] = Field(min_length=1)
     seeds: list[Annotated[int, Field(ge=0)]] = Field(min_length=1, max_length=_MAX_SEEDS)
     initial: PositiveInt = Field(le=2500)
@@ -81,6 +93,7 @@ class Config(Document):
     contexts: PositiveInt = Field(default=256, le=10**6)
     choose_context: bool = False
     noise: NonNegativeFloat = 0.0
+    batch: Batch = 1
     refit_every: PositiveInt = 1
     checkpoint_every: PositiveInt = 10
 
@@ -113,7 +126,14 @@ class Config(Document):
             raise ValueError("a covering radius needs a sample behind the reference; set 'reference: observed'")
         if self.choose_context and self.reference != "known":
             raise ValueError("choose_context needs 'reference: known'")
+        for config in map(self.of, problems):
+            check_radius(config.evaluation_ball[1], as_divergence(config.evaluation_ball[0]))
         return self
+
+    def of(self, problem: str) -> Self:
+        """Return the config with one problem's own settings in place."""
+        [entry] = [entry for entry in self.problems if entry.name == problem]
+        return self.model_copy(update=entry.model_dump(exclude={"name", "use"}, exclude_none=True))
 
     @property
     def evaluation_ball(self) -> tuple[str, float]:

@@ -1,17 +1,10 @@
-"""Benchmark problems: test functions on the unit cube, and real data, which is downloaded and checked by hash.
+"""What a benchmark problem is, and the test functions. All are maximised."""
 
-All are maximised. The manual credits each source.
-"""
-
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from pathlib import Path
 
-import pandas as pd
-import pooch
 import torch
 from botorch.test_functions import Ackley, Branin, Hartmann, SixHumpCamel, SyntheticTestFunction
 from torch import Tensor
@@ -21,8 +14,6 @@ from torch.distributions.transforms import AffineTransform, PowerTransform
 from phidro.divergences import as_numbers
 from phidro.space import Categorical, Parameter, Real, Row
 from phidro.study.reference import GivenReference
-
-_HOST = "https://raw.githubusercontent.com"
 
 
 @dataclass(frozen=True)
@@ -97,6 +88,18 @@ def newsvendor_profit(x: Tensor, c: Tensor) -> Tensor:
     return (9 * torch.minimum(x, c) - 5 * x + (x - c).clamp(min=0))[..., 0]
 
 
+def branin_williams() -> Problem:
+    """-B(x1, c1) B(c2, x2) for the Branin function B, in twelve weighted contexts."""
+    first, second = {0.2: 0.15, 0.4: 0.35, 0.6: 0.35, 0.8: 0.15}, {0.25: 0.25, 0.5: 0.5, 0.75: 0.25}
+    reference = [({"c1": c1, "c2": c2}, first[c1] * second[c2]) for c1, c2 in product(first, second)]
+    return _unit_problem(partial(_branin_williams, Branin()), 2, 2, reference)
+
+
+def f6() -> Problem:
+    """A negated quadratic in four decisions, whose coefficients depend on three uniform contexts."""
+    return _unit_problem(_f6, 4, 3, Uniform(_double(0).expand(3), _double(1)))
+
+
 SYNTHETIC: dict[str, Callable[[], Problem]] = {
     "ridge": ridge,
     "branin": partial(on_grid, Branin),
@@ -107,6 +110,8 @@ SYNTHETIC: dict[str, Callable[[], Problem]] = {
     "hartmann": partial(with_normal_context, partial(Hartmann, 6)),
     "modified_branin": modified_branin,
     "newsvendor": newsvendor,
+    "branin_williams": branin_williams,
+    "f6": f6,
 }
 
 
@@ -128,83 +133,21 @@ def _negated(function: SyntheticTestFunction, x: Tensor, c: Tensor) -> Tensor:
     return -function.evaluate_true(low + (high - low) * torch.cat([x, c], -1))
 
 
+def _branin_williams(branin: Branin, x: Tensor, c: Tensor) -> Tensor:
+    return -_negated(branin, x[..., :1], c[..., :1]) * _negated(branin, c[..., 1:], x[..., 1:])
+
+
 def _modified_branin(branin: Branin, x: Tensor, c: Tensor) -> Tensor:
-    return -(_negated(branin, x[..., :1], c[..., :1]) * _negated(branin, c[..., 1:], x[..., 1:])).sqrt()
+    return -(-_branin_williams(branin, x, c)).sqrt()
+
+
+def _f6(x: Tensor, c: Tensor) -> Tensor:
+    (x1, x2, x3, x4), w = (10 * x - 5).unbind(-1), 4 * c - 2
+    slopes = [x1**2 - x2 + x3 - x4 + 2, -x1 + 2 * x2**2 - x3**2 + 2 * x4 + 1, 2 * x1 - x2 + 2 * x3 - x4**2 + 5]
+    return (w * (w - torch.stack(slopes, -1))).sum(-1) - (5 * x1**2 + 4 * x2**2 + 3 * x3**2 + 2 * x4**2)
 
 
 def _ridge(x: Tensor, c: Tensor) -> Tensor:
     fragile = (2.0 - 14 * (c - 0.5).square()) * torch.exp(-(((x - 0.25) / 0.15) ** 2))
     steady = (1.1 + 0.2 * c) * torch.exp(-(((x - 0.75) / 0.15) ** 2))
     return (fragile + steady)[..., 0]
-
-
-@dataclass(frozen=True)
-class DataFile:
-    """A CSV file at a fixed address."""
-
-    url: str
-    sha256: str
-
-    def read(self) -> pd.DataFrame:
-        """Return the table, from ``PHIDRO_DATA_DIR`` if that is set and otherwise from the user's cache."""
-        folder = Path(os.environ.get("PHIDRO_DATA_DIR") or pooch.os_cache("phidro")).expanduser()
-        path = folder / self.url.rpartition("/")[2]
-        if not path.exists():
-            try:
-                pooch.retrieve(self.url, self.sha256, fname=path.name, path=folder)
-            except (OSError, ValueError) as error:
-                cause = "its hash was wrong" if isinstance(error, ValueError) else type(error).__name__
-                raise OSError(f"Could not download {self.url} ({cause}). Save that file as {path}.") from error
-        elif pooch.file_hash(str(path)) != self.sha256:
-            raise OSError(f"{path} is not the expected file. Move it away, or replace it with {self.url}.")
-        return pd.read_csv(path)
-
-
-SUZUKI = DataFile(
-    f"{_HOST}/b-shields/edbo/9b41eac3f6d9e520547702fd5b0c7ef6441625a4/experiments/data/suzuki/experiment_index.csv",
-    "cc1abd59e4f5f8f87721155bbdde7c6dcf95ff14d66484ca9e71c17c001c9768",
-)
-WIND = DataFile(
-    f"{_HOST}/DrafProject/draf/949c3d22836d4df01ec582c37034ef5bfc920f23/draf/data/wind/2019_wind_kelmarsh2.csv",
-    "d847ec35533919753e577c9cbe83185a05f41fc6352a3d354056c36e9ce182b4",
-)
-RESTAURANT = DataFile(
-    f"{_HOST}/d3group/ddop/fad8f7f319ad1afb96fe7962cd146cb423d178be/ddop/datasets/data/yaz_target.csv",
-    "961f9202379aacb941ccc480a9ca33d56682646518a70a78e6bdf361e306b657",
-)
-
-
-def suzuki() -> Problem:
-    """Choose ligand, base and solvent for a Suzuki coupling that must work on 12 equally likely substrate pairs."""
-    table = SUZUKI.read().rename(columns=lambda name: name.removesuffix("_SMILES").lower())
-    parameters, contexts = (
-        {name: Categorical(sorted(table[name].unique())) for name in names}
-        for names in (["ligand", "base", "solvent"], ["electrophile", "nucleophile"])
-    )
-    kinds = parameters | contexts
-    yields = torch.tensor(table.sort_values(list(kinds))["yield"].to_list(), dtype=torch.float64)
-    pairs = [dict(zip(contexts, pair, strict=True)) for pair in product(*(kind.levels for kind in contexts.values()))]
-    return Problem(parameters, contexts, partial(_look_up, yields.view([kind.size for kind in kinds.values()])), pairs)
-
-
-def wind() -> Problem:
-    """Commit a share of a turbine's capacity for the next hour, through the hours of 2019."""
-    series = [{"power": power} for power in WIND.read()["Power"]]
-    return Problem({"commitment": Real(0, 1)}, {"power": Real(0, 1)}, _wind_revenue, series=series)
-
-
-def restaurant() -> Problem:
-    """The newsvendor on a restaurant's daily demand for steak."""
-    series = [{"demand": float(demand)} for demand in RESTAURANT.read()["steak"]]
-    return Problem({"order": Real(0, 60)}, {"demand": Real(0, 60)}, newsvendor_profit, series=series)
-
-
-MEASURED: dict[str, Callable[[], Problem]] = {"suzuki": suzuki, "wind": wind, "restaurant": restaurant}
-
-
-def _look_up(table: Tensor, x: Tensor, c: Tensor) -> Tensor:
-    return table[torch.cat([x, c], -1).long().unbind(-1)]
-
-
-def _wind_revenue(x: Tensor, c: Tensor) -> Tensor:
-    return (0.1 * (c - x).clamp(min=0) + torch.minimum(x, c) - 5 * (x - c).clamp(min=0))[..., 0]

@@ -39,7 +39,9 @@ def write_report(out: Path) -> Report:
         folder.write("summary.md", notes)
         return Report(pd.DataFrame(), missing)
 
-    results = pd.concat([folder.load(run, config.steps) for run in runs if folder.is_finished(run)], ignore_index=True)
+    results = pd.concat(
+        [folder.load(run, config.of(run.problem).steps) for run in runs if run not in left], ignore_index=True
+    )
     # A series has no one optimum, and what counts there is the realised outcome.
     table = summarize(results, with_outcomes=None in folder.manifest()["optima"].values())
     folder.write("results.csv", results.to_csv(index=False, lineterminator="\n"))

@@ -10,7 +10,6 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -27,10 +26,12 @@ from rich.progress import MofNCompleteColumn, Progress
 from phidro.bench.config import Config, MethodEntry
 from phidro.bench.environment import Environment, Replay, environment_of
 from phidro.bench.folder import MEASURES, ResultFolder, RunId, planned_runs
+from phidro.bench.measured import MEASURED
 from phidro.bench.methods import METHODS
-from phidro.bench.problems import MEASURED, SYNTHETIC, Problem, as_columns
+from phidro.bench.problems import SYNTHETIC, Problem, as_columns
 from phidro.documents import nearest
 from phidro.seeding import derive_seed
+from phidro.space import Row
 from phidro.study import Method, Optimizer
 from phidro.study.rules import ExhaustedError
 
@@ -65,17 +66,20 @@ class Trial:
 
     def run(self) -> pd.DataFrame:
         """Return a row for each step after the initial design. Methods share its points, the contexts and the noise."""
-        config, problem, optimizer = self.config, self.environment.problem, self._optimizer()
+        config, problem, optimizer = self.config, self.environment.problem, self.optimizer()
         n = config.initial + config.steps
         generator = torch.Generator().manual_seed(derive_seed(self.id.seed))
         noise = config.noise * torch.randn(n, generator=generator, dtype=torch.float64)
         contexts = self.environment.contexts(n, self.id.seed, generator)
-        records, cumulative = [], 0.0
+        records, cumulative, batch = [], 0.0, self.entry.batch or config.batch
+        waiting: list[Row] = []
         for index, step in enumerate(range(1 - config.initial, config.steps + 1)):
-            started = time.perf_counter()
-            with suppress(ExhaustedError):  # a small problem without noise: the last experiment is repeated
-                row = contexts[index] | optimizer.ask()[0]
-            seconds = time.perf_counter() - started
+            if not waiting:
+                size, started = 1 if step < 1 else min(batch, n - index), time.perf_counter()
+                waiting = _at_most(size, optimizer)
+                seconds = (time.perf_counter() - started) / max(len(waiting), 1)
+            if waiting:  # if not, a small problem without noise has nothing left, and the last experiment is repeated
+                row = contexts[index] | waiting.pop(0)
             outcome = problem.outcomes(*(as_columns(kinds, [row]) for kinds in (problem.parameters, problem.contexts)))
             optimizer.tell([row | {_OUTCOME: (outcome + noise[index]).item()}])
             if step >= 1:
@@ -87,7 +91,7 @@ class Trial:
                 records.append((*self.id, step, regret, cumulative, simple_regret, seconds, outcome.item()))
         return pd.DataFrame(records, columns=[*RunId._fields, *MEASURES])
 
-    def _optimizer(self) -> Optimizer:
+    def optimizer(self) -> Optimizer:
         config, problem = self.config, self.environment.problem
         return Optimizer(
             problem.parameters,
@@ -106,6 +110,14 @@ class Trial:
         )
 
 
+def _at_most(n: int, optimizer: Optimizer) -> list[Row]:
+    """Return n experiments, or as many as are left."""
+    try:
+        return optimizer.ask(n)
+    except ExhaustedError as error:
+        return optimizer.ask(error.found) if error.found else []
+
+
 def run_config(config: Config, out: Path, device: str = "auto", jobs: int = 1, scheduler: str | None = None) -> None:
     """Run what ``out`` still lacks, and save each run as it finishes. A failed run is recorded and stops no other."""
     if device == "cuda" and scheduler is None and not torch.cuda.is_available():
@@ -118,11 +130,13 @@ def run_config(config: Config, out: Path, device: str = "auto", jobs: int = 1, s
         return
     methods = {entry.name: (entry, find_method(entry.use)) for entry in config.methods}
     problems = {entry.name: find_problem(entry.use) for entry in config.problems}
-    environments = {name: environment_of(problem, config) for name, problem in problems.items()}
+    environments = {name: environment_of(problem, config.of(name)) for name, problem in problems.items()}
     optima = {name: each.optimum for name, each in environments.items()}
     folder.begin(config, optima, worker_provenance(device, scheduler))
 
-    trials = [Trial(run, config, environments[run.problem], *methods[run.method], device) for run in pending]
+    trials = [
+        Trial(run, config.of(run.problem), environments[run.problem], *methods[run.method], device) for run in pending
+    ]
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as progress:
         bar = progress.add_task("Runs", total=len(planned), completed=len(planned) - len(pending))
         for run, outcome in on_cluster(trials, scheduler) if scheduler else on_cores(trials, jobs):

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar, NoReturn
 
 import torch
 from numpy.typing import ArrayLike
@@ -18,6 +19,8 @@ class Divergence(ABC):
     To define your own, give ``phi`` and ``conjugate`` as elementwise torch functions. The solver differentiates
     ``conjugate`` with autograd, and checks each of its answers against both.
     """
+
+    largest_radius: ClassVar[float] = math.inf
 
     @abstractmethod
     def phi(self, t: Tensor) -> Tensor:
@@ -120,6 +123,30 @@ class TotalVariation(Divergence):
         return torch.where(s > 1, math.inf, s.clamp(min=-1))
 
 
+@dataclass(frozen=True)
+class CVaR(Divergence):
+    """D(q || p) = 1 - min_i p_i / q_i, whose ball gives the mean of the worst 1 - radius of the outcomes.
+
+    It is no sum over the contexts, so it has no phi.
+    """
+
+    largest_radius: ClassVar[float] = 1.0
+
+    @property
+    def reaches_zero_weights(self) -> bool:
+        return False
+
+    def phi(self, t: Tensor) -> NoReturn:
+        raise ValueError("cvar has no phi: its ball is a cap on each weight. Use a divergence such as 'chi2' for this.")
+
+    def conjugate(self, s: Tensor) -> NoReturn:
+        self.phi(s)
+
+    def _between(self, weights: Tensor, reference: Tensor) -> Tensor:
+        ratio = torch.where(weights > 0, reference / weights, math.inf).amin(-1)
+        return torch.where(ratio > 0, (1 - ratio).clamp(min=0), math.inf)
+
+
 NAMED: dict[str, Divergence] = {
     "chi2": PowerDivergence(2, scale=2),
     "kl": PowerDivergence(1),
@@ -127,6 +154,7 @@ NAMED: dict[str, Divergence] = {
     "reverse_kl": PowerDivergence(0),
     "hellinger": PowerDivergence(0.5, scale=0.5),
     "neyman_chi2": PowerDivergence(-1, scale=2),
+    "cvar": CVaR(),
 }
 
 

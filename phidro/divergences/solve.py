@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from phidro.divergences.divergence import CressieRead, Divergence, PowerDivergence, TotalVariation, as_divergence
+from phidro.divergences.divergence import CressieRead, CVaR, Divergence, PowerDivergence, TotalVariation, as_divergence
 from phidro.divergences.general import solve_general
 from phidro.divergences.power import solve_chi2, solve_power
 from phidro.divergences.rows import TINY, Solution, on_minimum
-from phidro.divergences.total_variation import solve_total_variation
+from phidro.divergences.trimming import solve_cvar, solve_total_variation
 from phidro.divergences.weights import as_numbers, normalize_weights
 from phidro.memory import block_entries, require_memory
 
@@ -33,7 +33,8 @@ class WorstCase:
         b: ``(...)``, the dual of the total mass, in the outcome's units and sign.
 
     Where the optimal duals are a limit, they are that limit. At radius 0, ``lam`` is infinite and ``b`` is the mean.
-    Once the ball holds a distribution on the worst value alone, ``lam`` is 0 and ``b`` is that value.
+    Once the ball holds a distribution on the worst value alone, ``lam`` is 0 and ``b`` is that value. Under ``cvar``,
+    ``b`` is the value at risk and ``lam`` is finite, at every radius.
     """
 
     value: Tensor
@@ -54,9 +55,10 @@ def worst_case(
     Args:
         values: ``(..., n_contexts)``. The result has their dtype and device. A row with a NaN or infinite value
             gives NaN, and leaves the other rows alone.
-        divergence: ``"chi2"``, ``"kl"``, ``"tv"``, ``"reverse_kl"``, ``"hellinger"``, ``"neyman_chi2"``,
+        divergence: ``"chi2"``, ``"kl"``, ``"tv"``, ``"reverse_kl"``, ``"hellinger"``, ``"neyman_chi2"``, ``"cvar"``,
             or a ``Divergence`` such as ``CressieRead(3)``.
-        radius: The size of the ball; 0 gives the plain mean.
+        radius: The size of the ball; 0 gives the plain mean. For ``"cvar"`` it is the share of the best outcomes
+            that is left out, so 0.7 gives the mean of the worst 30%, and 1 the worst context.
         weights: ``(n_contexts,)``, relative, so counts are fine. Equal by default.
         maximize: Whether large values are good. With ``False`` the worst case is the largest expectation.
 
@@ -67,7 +69,8 @@ def worst_case(
     if values.ndim == 0:
         raise ValueError("values is a single number; give one value per context in its last dimension.")
     reference = normalize_weights(weights, values.shape[-1], values.device)
-    return solve_worst_case(values, reference, as_divergence(divergence), check_radius(radius), maximize)
+    divergence = as_divergence(divergence)
+    return solve_worst_case(values, reference, divergence, check_radius(radius, divergence), maximize)
 
 
 def solve_worst_case(
@@ -138,6 +141,8 @@ def _solve_values(
 
 def _solve_gaps(gaps: Tensor, weights: Tensor, divergence: Divergence, radius: float) -> Solution:
     """Try the solvers that suit the divergence, quickest first, each on the rows that are left."""
+    if isinstance(divergence, CVaR):
+        return solve_cvar(gaps, weights, radius)
     if radius == 0:
         mean = gaps @ weights
         return Solution(weights.expand_as(gaps).clone(), mean + math.inf, mean, mean.isfinite())
@@ -169,7 +174,7 @@ def _solve_on_minimum(gaps: Tensor, weights: Tensor, divergence: Divergence, rad
     return Solution(on_minimum(gaps, weights) if reached.any() else mask, outside * 0, outside * 0, reached)
 
 
-def check_radius(radius: float) -> float:
+def check_radius(radius: float, divergence: Divergence | None = None) -> float:
     """Return the radius as a float, or say what is wrong with it."""
     try:
         number = float(radius)
@@ -177,4 +182,6 @@ def check_radius(radius: float) -> float:
         raise ValueError(f"radius must be one number >= 0, got {radius!r}.") from None
     if not number >= 0:
         raise ValueError(f"radius must be a number >= 0, got {number}; use 0 for the plain mean.")
+    if divergence is not None and number > divergence.largest_radius:
+        raise ValueError(f"A cvar radius is a share from 0 to 1, got {number}; 0.9 gives the mean of the worst 10%.")
     return number

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from phidro.ambiguity import AmbiguitySet, CoverDistribution, PhiBall, as_radius_rule
-from phidro.ambiguity.radius import RadiusRule
-from phidro.divergences import Divergence, as_divergence
+from phidro.ambiguity.radius import ConstantRadius, RadiusRule
+from phidro.divergences import Divergence, as_divergence, check_radius
 from phidro.seeding import derive_seed, seeded
 from phidro.space import ConstrainedDomain, Domain, LinearConstraint, Parameter, Row, Space
 from phidro.study.belief import Belief, Results, inputs_of
@@ -103,6 +103,8 @@ class Optimizer:
         self._maximize, self._refit_every = maximize, refit_every
         self._history = Ledger(self._decisions, self._contexts, outcome, choose_context)
         self._kept: list[tuple[list[Row], Results]] = []  # the latest results, and those that they were fitted on
+        if isinstance(self._radius, ConstantRadius):
+            check_radius(self._radius.radius, self._divergence)
         if not observed:
             _ = self.radius  # a rule that does not suit the reference says so before any experiment is run
 
@@ -194,11 +196,12 @@ class Optimizer:
 
         Args:
             decisions: By default the leading ones: the recommended decision first, then those that win at other radii.
-            radii: By default from 0 to three times the study's radius, or to 1 if that is more.
+            radii: By default from 0 to three times the study's radius, or to 1 if that is more. For cvar, to 1.
         """
         with self._advised() as adviser:
             if radii is None:
                 widest = 3 * self.radius if 1 < 3 * self.radius < math.inf else 1
+                widest = min(widest, self._divergence.largest_radius)
                 radii = [widest * (step / 120) ** 2 for step in range(121)]
             if decisions is None:
                 decisions = self._decisions.decode(adviser.leaders(radii[:: max(len(radii) // 6, 1)]))

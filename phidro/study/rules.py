@@ -18,7 +18,16 @@ SAME_POINT = 1e-3  # decisions nearer than this share of every range count as on
 
 
 class ExhaustedError(ValueError):
-    """No experiment is left to suggest."""
+    """Fewer experiments are left than were asked for: only ``found``."""
+
+    def __init__(self, found: int) -> None:
+        super().__init__(found)
+        self.found = found
+
+    def __str__(self) -> str:
+        if self.found:
+            return f"Only {self.found} distinct experiments were found; ask for fewer."
+        return "No new experiment was found: every one is pending or has failed, or is known exactly."
 
 
 class Pick(NamedTuple):
@@ -243,12 +252,8 @@ def fill_batch(
         else:
             planned = [each.x for each in unfinished if each.state != "has also worked"] + [each.x for each in picks]
             pick = _least_used(rule.rank(planned), taken if free else taken + picks)
-        if pick is None and picks:
-            raise ValueError(f"Only {len(picks)} distinct experiments were found; ask for fewer.")
         if pick is None:
-            raise ExhaustedError(
-                "No new experiment was found: every one is pending or has failed, or is known exactly."
-            )
+            raise ExhaustedError(len(picks))
         picks.append(pick)
     return picks
 

@@ -31,7 +31,7 @@ from ax.storage.json_store.registry import CORE_DECODER_REGISTRY, CORE_ENCODER_R
 from torch import Tensor
 
 from phidro.ambiguity import PhiBall
-from phidro.divergences import check_radius
+from phidro.divergences import as_divergence, check_radius
 from phidro.integrations.ax.acquisition import RobustAcquisition
 from phidro.integrations.ax.goals import Goals, check_config
 
@@ -162,7 +162,7 @@ def configure_robust_strategy(
     parameters = client._experiment.search_space.parameters
     columns = {name: [_on_grid(value, parameters.get(name)) for value in values] for name, values in columns.items()}
     listed = None if weights is None else np.asarray(weights, dtype=float).tolist()
-    ball = NamedBall(columns, divergence, check_radius(radius), listed)
+    ball = NamedBall(columns, divergence, check_radius(radius, as_divergence(divergence)), listed)
     ball.check(client._experiment.search_space)
     if client._experiment.optimization_config is not None:
         check_config(client._experiment.optimization_config)

@@ -1,4 +1,4 @@
-"""The worst case in a total-variation ball."""
+"""The worst cases that take the mass off the best contexts: total variation and CVaR."""
 
 import torch
 from torch import Tensor
@@ -7,12 +7,14 @@ from phidro.divergences.divergence import Divergence
 from phidro.divergences.rows import TINY, Solution, on_minimum
 
 _SORT_UP_TO = 4096  # entries; beyond this a sort costs more than the bisection's many small calls
+_SUMMED_FROM_BELOW = 1e-4  # a smaller tail would be lost in the rounding of the mass above it
+_LEAST_KEPT = 1e-100  # stands for 0, where the tail is the worst context of positive weight
 
 
 def solve_total_variation(gaps: Tensor, weights: Tensor, divergence: Divergence, radius: float) -> Solution:
     """Move radius / 2 of the mass from the best contexts to the worst. Contexts tied at the cut share the loss."""
     moved = radius / 2
-    cut = (_cut_by_sorting if gaps.numel() <= _SORT_UP_TO else _cut_by_bisection)(gaps, weights, moved)
+    cut = _cut(gaps, weights, moved)
     above = torch.gt(gaps, cut, out=torch.empty_like(gaps))
     tied = torch.eq(gaps, cut, out=torch.empty_like(gaps))
     lost = ((moved - above @ weights) / (tied @ weights).clamp(min=TINY)).clamp(0, 1)
@@ -21,15 +23,35 @@ def solve_total_variation(gaps: Tensor, weights: Tensor, divergence: Divergence,
     return Solution(kept.add_(on_minimum(gaps, weights), alpha=moved), dual, dual.clone(), dual.isfinite())
 
 
-def _cut_by_sorting(gaps: Tensor, weights: Tensor, moved: float) -> Tensor:
+def solve_cvar(gaps: Tensor, weights: Tensor, radius: float) -> Solution:
+    """Keep the worst 1 - radius of the mass. b is the value at risk, and contexts tied there share what is left."""
+    kept = max(1 - radius, _LEAST_KEPT)
+    if kept > _SUMMED_FROM_BELOW:
+        cut = _cut(gaps, weights, max(radius, TINY))
+    else:
+        cut = -_cut_by_sorting(-gaps, weights, kept)
+    below = torch.lt(gaps, cut, out=torch.empty_like(gaps))
+    tied = torch.eq(gaps, cut, out=torch.empty_like(gaps))
+    share = ((kept - below @ weights) / (tied @ weights).clamp(min=TINY)).clamp(0, 1)
+    adversary = below.addcmul_(tied, share[:, None]).mul_(weights)
+    adversary /= adversary.sum(-1, keepdim=True)
+    lam = torch.linalg.vecdot(adversary, cut - gaps) / kept
+    return Solution(adversary, lam, cut[:, 0], lam.isfinite())
+
+
+def _cut(gaps: Tensor, weights: Tensor, moved: float) -> Tensor:
     """Return the largest gap with a mass of ``moved`` at or above it, ``(rows, 1)``."""
+    return (_cut_by_sorting if gaps.numel() <= _SORT_UP_TO else _cut_by_bisection)(gaps, weights, moved)
+
+
+def _cut_by_sorting(gaps: Tensor, weights: Tensor, moved: float) -> Tensor:
     ordered, order = gaps.sort(descending=True)
     position = (weights[order].cumsum(-1) < moved).sum(-1, keepdim=True)
     return ordered.gather(-1, position.clamp(max=len(weights) - 1))
 
 
 def _cut_by_bisection(gaps: Tensor, weights: Tensor, moved: float) -> Tensor:
-    """Return the same cut. Seven halvings more than n contexts need leave a few rows in a hundred to sort."""
+    """Seven halvings more than n contexts need leave a few rows in a hundred to sort."""
     mask = torch.empty_like(gaps)
     upper = torch.ones_like(gaps[:, :1])  # the mass above it stays below `moved`
     for halving in range(1, len(weights).bit_length() + 7):
