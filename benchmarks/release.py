@@ -45,7 +45,7 @@ def remote(*call: object) -> Any:
 
 
 def released_optimizer(parameters: dict, contexts: dict, outcome: str, *, method: object, **settings: Any) -> Any:
-    """Start an optimizer of the release, and return its ``ask``, ``tell`` and ``recommend``."""
+    """Start an optimizer of the release, and return the calls that the runner makes."""
     kinds = [
         {name: (type(kind).__name__, vars(kind)) for name, kind in side.items()} for side in (parameters, contexts)
     ]
@@ -53,7 +53,7 @@ def released_optimizer(parameters: dict, contexts: dict, outcome: str, *, method
     return SimpleNamespace(
         ask=lambda n: remote("ask", n),
         tell=lambda rows: remote("tell", rows),
-        recommend=lambda: SimpleNamespace(parameters=remote("recommend")),
+        _recommended=lambda: remote("recommend"),
     )
 
 

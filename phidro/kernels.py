@@ -1,7 +1,7 @@
 """Kernels that are sums of products of RBF, Matérn and categorical factors, and factorisations of their matrices."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Self
@@ -72,15 +72,26 @@ class Term:
             return reduce(torch.mul, values)
         return left.new_ones(*left.shape[:-1], right.shape[-2])
 
-    def on(self, columns: Sequence[int]) -> Self:
-        """Return the term with each factor cut down to the given columns."""
-        return replace(self, factors=[factor.on(columns) for factor in self.factors])
+
+def terms_on(terms: Sequence[Term], columns: Sequence[int]) -> list[Term]:
+    """Return the terms with each factor cut down to the given columns. Those that shared a factor still do."""
+    cut = {factor: factor.on(columns) for factor in _factors(terms)}
+    return [Term(term.variance, [cut[factor] for factor in term.factors]) for term in terms]
+
+
+def correlations(terms: Sequence[Term], left: Tensor, right: Tensor) -> Iterator[Tensor]:
+    """Yield that of each term. A factor that several share is computed once."""
+    known = {factor: factor(left, right) for factor in _factors(terms) if factor.columns}
+    return (term.correlation(left, right, known) for term in terms)
 
 
 def kernel_matrix(terms: Sequence[Term], left: Tensor, right: Tensor) -> Tensor:
     """Return the sum of the terms: ``(..., a, d)`` and ``(..., b, d)`` give ``(..., a, b)``."""
-    known = {factor: factor(left, right) for factor in dict.fromkeys(f for term in terms for f in term.factors)}
-    return reduce(torch.add, (term.variance * term.correlation(left, right, known) for term in terms))
+    return reduce(torch.add, map(torch.mul, (term.variance for term in terms), correlations(terms, left, right)))
+
+
+def _factors(terms: Sequence[Term]) -> list[Factor]:
+    return list(dict.fromkeys(factor for term in terms for factor in term.factors))
 
 
 def squared_distances(left: Tensor, right: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from phidro.acquisition.analytic import (
     RobustUpperConfidenceBound,
 )
 from phidro.acquisition.dual import DualUpperConfidenceBound, optimize_dual_acqf
+from phidro.acquisition.lookahead import RobustKnowledgeGradient, choose_context
 from phidro.acquisition.sampled import MultiOutputPhiRiskMeasure, PhiRiskMeasure, RobustThompsonSampling
 
 __all__ = [
@@ -14,8 +15,10 @@ __all__ = [
     "MultiOutputPhiRiskMeasure",
     "PhiRiskMeasure",
     "RobustAverageConfidenceBound",
+    "RobustKnowledgeGradient",
     "RobustPosteriorMean",
     "RobustThompsonSampling",
     "RobustUpperConfidenceBound",
+    "choose_context",
     "optimize_dual_acqf",
 ]

@@ -133,14 +133,23 @@ class RobustAverageConfidenceBound(ContextAcquisition):
         self.beta, self.curiosity = check_beta(beta), float(curiosity)
 
     def score(self, gp: ContextGP, x: Tensor) -> Tensor:
-        mean = self.optimistic_values(gp, x, beta=0)
-        weights = _WorstWeights.apply(mean, self.ball)
-        deviation = standard_deviation(gp.variance_of_average(x, weights))
-        bound = (weights.detach() * mean).sum(-1).add(deviation, alpha=self.beta**0.5)
-        return bound.add(deviation.log(), alpha=self._price(gp))
+        return average_bound(gp, self.ball, x, self.beta, self.maximize, self.curiosity)
 
-    def _price(self, gp: ContextGP) -> float:
-        return self.curiosity
+
+def average_bound(
+    gp: ContextGP, ball: AmbiguitySet, x: Tensor, beta: float = 1.5, maximize: bool = True, curiosity: float = 0.0
+) -> Tensor:
+    """The score of ``RobustAverageConfidenceBound``. Under a learned warp, the bound is taken first and then warped."""
+    (latent, outcome), sign = gp.unwarped, 1 if maximize else -1
+    centre = latent.mean(x)
+    mean = outcome(centre) if maximize else -outcome(centre)
+    weights = _WorstWeights.apply(mean, ball)
+    deviation = standard_deviation(latent.variance_of_average(x, weights))
+    margin = beta**0.5 * deviation
+    if latent is not gp:
+        margin = (weights * (sign * outcome(centre.add(margin[:, None], alpha=sign)) - mean)).sum(-1)
+    bound = (weights.detach() * mean).sum(-1) + margin
+    return bound.add(deviation.log(), alpha=curiosity) if curiosity else bound
 
 
 class _WorstWeights(torch.autograd.Function):

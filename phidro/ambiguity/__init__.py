@@ -1,6 +1,6 @@
 """Ambiguity sets: the distributions of the context that an adversary may choose from, and rules for their size."""
 
-from phidro.ambiguity.ball import AmbiguitySet, PhiBall
+from phidro.ambiguity.ball import AmbiguitySet, PhiBall, reachable
 from phidro.ambiguity.mmd_ball import MMDBall, data_driven_mmd_radius
 from phidro.ambiguity.radius import CoverDistribution, CoverValue, DecayingRadius, PaperSchedule, as_radius_rule
 

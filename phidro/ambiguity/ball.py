@@ -51,6 +51,11 @@ class AmbiguitySet(Protocol):
         """Return the same set on another device."""
 
 
+def reachable(ball: AmbiguitySet) -> Tensor:
+    """Return whether each context can have weight. In a set that does not say, all can."""
+    return getattr(ball, "reachable", torch.ones_like(ball.weights, dtype=torch.bool))
+
+
 class Ball:
     """The contexts, the reference distribution and the radius of an ambiguity set, checked and copied."""
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from phidro.acquisition import (
     ContextAcquisition,
     DualUpperConfidenceBound,
+    RobustAverageConfidenceBound,
     RobustPosteriorMean,
     RobustUpperConfidenceBound,
 )
@@ -21,7 +22,7 @@ from phidro.gp import ContextGP, Layout, bind
 from phidro.study import Method
 from phidro.study.method import by_chance, default_gp
 
-_BETA = 4.0
+_BETA = 1.5  # the default method's, so that no bound wins by its width
 
 
 class ClosedForm(ContextAcquisition):
@@ -91,6 +92,7 @@ _pointwise = partial(RobustUpperConfidenceBound, beta=_BETA)
 METHODS = {
     "phidro": Method(),
     "mean": Method(ambiguity=_reference_only),
+    "average": Method(acquisition=RobustAverageConfidenceBound),
     "pointwise": Method(acquisition=_pointwise),
     "dual": Method(acquisition=partial(DualUpperConfidenceBound, beta=_BETA)),
     "closed_form": Method(acquisition=partial(ClosedForm, beta=_BETA), criterion=partial(ClosedForm, beta=0)),

@@ -86,7 +86,7 @@ class Trial:
                 regret, simple_regret = self.environment.truth(contexts[:index]).regret(row), math.nan
                 if step % config.checkpoint_every == 0 or step in (1, config.steps):
                     truth = self.environment.truth(contexts[: index + 1])
-                    simple_regret = truth.regret(optimizer.recommend().parameters)
+                    simple_regret = truth.regret(optimizer._recommended())
                 cumulative += regret
                 records.append((*self.id, step, regret, cumulative, simple_regret, seconds, outcome.item()))
         return pd.DataFrame(records, columns=[*RunId._fields, *MEASURES])

@@ -9,6 +9,6 @@ m outputs.
 
 from phidro.gp.base import ContextGP, JointSampler, Layout
 from phidro.gp.dispatch import Snapshot, bind, bind_members, fantasize
-from phidro.gp.ensemble import Family, Input, fit_ensemble
+from phidro.gp.ensemble import Committee, Family, Input, Mode, fit_ensemble, fit_modes
 from phidro.gp.fit import FitError, fit_hyperparameters
 from phidro.gp.regression import Regression

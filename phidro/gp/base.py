@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, wraps
 from typing import Any, Protocol, Self, TypeVar
 
@@ -72,7 +72,7 @@ class JointSampler(Protocol):
 
 
 class ContextGP(ABC):
-    """The posterior of f(x, c) in fixed contexts. It never changes, and gradients flow to x and the weights only.
+    """The posterior of f(x, c) in fixed contexts. It never changes, and no gradient flows to the model.
 
     x is ``(B, d_x)`` and weights are ``(B, n)``. With several outputs, results gain a first axis for them. An ensemble
     answers as the mixture of its members.
@@ -82,6 +82,7 @@ class ContextGP(ABC):
     block_size: int  # the number of candidates to pass at once
     n_observations: float  # infinite if the model does not say
     n_outputs = 1
+    n_experiments = 512  # how many a look-ahead can afford to score
 
     def mean(self, x: Tensor) -> Tensor:
         """Return the posterior means, ``(B, n)``."""
@@ -90,6 +91,11 @@ class ContextGP(ABC):
     def typical(self, x: Tensor) -> Tensor:
         """Return the same or, under an outcome transform, the medians, which are far cheaper."""
         return self.mean(x)
+
+    @property
+    def unwarped(self) -> tuple["ContextGP", Callable[[Tensor], Tensor]]:
+        """The Gaussian process under a learned warp, and the function that turns its values into outcomes."""
+        return self, lambda values: values
 
     @abstractmethod
     def marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -102,6 +108,19 @@ class ContextGP(ABC):
     @abstractmethod
     def covariance(self, x: Tensor, weights: Tensor, points: Tensor) -> Tensor:
         """Return the covariance of weights . f(x, .) with f at k whole points, ``(B, k)``."""
+
+    @abstractmethod
+    def variance_of_result(self, points: Tensor) -> Tensor:
+        """Return the variance of what an experiment would measure at k whole points, noise included, ``(k,)``."""
+
+    def shifts_at(self, x: Tensor, weights: Tensor, points: Tensor) -> Tensor:
+        """Return how far weights . f(x, .) moves if the result at a whole point is one standard deviation high."""
+        return self.covariance(x, weights, points) * self.variance_of_result(points).clamp(min=1e-300).rsqrt()
+
+    def shifts(self, x: Tensor, weights: Tensor, decisions: Tensor, contexts: Tensor) -> Tensor:
+        """Return the same for each of k decisions in each of j contexts, which may be any, ``(B, k, j)``."""
+        points = replace(self.layout, contexts=contexts).join(decisions)
+        return self.shifts_at(x, weights, points.flatten(0, 1)).unflatten(-1, points.shape[:2])
 
     @abstractmethod
     def condition(self, points: Tensor, y: Tensor | None = None) -> "ContextGP":

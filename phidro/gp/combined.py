@@ -32,6 +32,9 @@ class Outputs(ContextGP):
     def covariance(self, x: Tensor, weights: Tensor, points: Tensor) -> Tensor:
         return self._gather(part.covariance(x, weights, points) for part in self.parts)
 
+    def variance_of_result(self, points: Tensor) -> Tensor:
+        return self._gather(part.variance_of_result(points) for part in self.parts)
+
     def condition(self, points: Tensor, y: Tensor | None = None) -> Self:
         told = [None] * len(self.parts) if y is None else self._share(y)
         return type(self)([part.condition(points, its) for part, its in zip(self.parts, told, strict=True)])
@@ -80,6 +83,10 @@ class Ensemble(Outputs):
         between = (averages - averages.mean(0)).T @ at_points / len(self.parts)
         return super().covariance(x, weights, points).mean(0) + between
 
+    def variance_of_result(self, points: Tensor) -> Tensor:
+        means = torch.stack([member.regression.mean(points) for member in self.parts])
+        return super().variance_of_result(points).mean(0) + means.var(0, correction=0)
+
     def sample(self, x: Tensor, normals: Tensor) -> Tensor:
         shares = normals.tensor_split(len(self.parts))
         return torch.cat([member.sample(x, its) for member, its in zip(self.parts, shares, strict=True)], 1)
@@ -114,6 +121,9 @@ class WeightedSum(Outputs):
 
     def covariance(self, x: Tensor, weights: Tensor, points: Tensor) -> Tensor:
         return self._sum(super().covariance(x, weights, points), power=2)
+
+    def variance_of_result(self, points: Tensor) -> Tensor:
+        return self._sum(super().variance_of_result(points), power=2)
 
     def condition(self, points: Tensor, y: Tensor | None = None) -> Self:
         return type(self)(Outputs(self.parts).condition(points, y).parts, self.coefficients, self.offset)

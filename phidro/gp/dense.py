@@ -11,11 +11,11 @@ from botorch.exceptions import UnsupportedError
 from botorch.models.transforms import Log
 from torch import Tensor
 
-from phidro.gp.base import Layout, constant, unwhiten, whiten
+from phidro.gp.base import ContextGP, Layout, constant, unwhiten, whiten
 from phidro.gp.gaussian import GaussianGP
 from phidro.gp.regression import Regression
 from phidro.gp.warp import Warp
-from phidro.kernels import RBF, Factor, Term, kernel_matrix, value_and_slope
+from phidro.kernels import RBF, Factor, Term, kernel_matrix, terms_on, value_and_slope
 from phidro.memory import KnownSlopes, block_entries, require_memory
 
 _FREQUENCIES = 512  # of a path, for each term; each gives a sine and a cosine, so BoTorch's 1,024 features
@@ -39,7 +39,7 @@ class DenseGP(GaussianGP):
     def __init__(self, regression: Regression, layout: Layout) -> None:
         self.regression, self.layout, self.n_observations = regression, layout, len(regression.inputs)
         self.contexts = regression.normalized(layout.contexts, layout.c_dims)
-        self.in_x, self.in_c = ([term.on(dims) for term in regression.terms] for dims in (layout.x_dims, layout.c_dims))
+        self.in_x, self.in_c = (terms_on(regression.terms, dims) for dims in (layout.x_dims, layout.c_dims))
         self.training_x, self.training_c = regression.inputs[:, layout.x_dims], regression.inputs[:, layout.c_dims]
         self.block_size = self._block_size(block_entries(self.contexts.device))
 
@@ -48,6 +48,12 @@ class DenseGP(GaussianGP):
 
     def typical(self, x: Tensor) -> Tensor:
         return self.untransform(self.regression.outcome(self._times(self._normalized(x), self.regression.alpha)))
+
+    @constant
+    def unwarped(self) -> tuple[ContextGP, Callable[[Tensor], Tensor]]:
+        if type(self.regression.warp) is not Warp:
+            return super().unwarped
+        return type(self)(replace(self.regression, warp=None), self.layout), self.regression.warp.outcome
 
     def marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
         regression = self.regression
@@ -68,9 +74,13 @@ class DenseGP(GaussianGP):
 
     def covariance(self, x: Tensor, weights: Tensor, points: Tensor) -> Tensor:
         regression = self.regression
-        at_points = type(self)(replace(regression, inputs=regression.normalized(points)), self.layout)
+        prior = self._prior_covariance(self._normalized(x), weights.double(), regression.normalized(points))
         explained = self._whitened_average(x, weights) @ whiten(regression.factor, regression.towards(points)).T
-        return regression.amplitude.square() * (at_points._average(self._normalized(x), weights.double()) - explained)
+        return regression.amplitude.square() * (prior - explained)
+
+    def variance_of_result(self, points: Tensor) -> Tensor:
+        explained = whiten(self.regression.factor, self.regression.towards(points)).square().sum(-1)
+        return self._with_noise(explained)
 
     def condition(self, points: Tensor, y: Tensor | None = None) -> Self:
         if y is not None and self.regression.warp is not None:
@@ -135,6 +145,16 @@ class DenseGP(GaussianGP):
                 "TransformedPosterior; use RobustUpperConfidenceBound or RobustModel."
             )
         return whiten(self.regression.factor, self._average(self._normalized(x), weights.double()))
+
+    def _with_noise(self, explained: Tensor) -> Tensor:
+        """Return the variance of a result, in the units of f."""
+        return self.regression.amplitude.square() * ((1 - explained).clamp(min=ROUNDING) + self.regression.noise.mean())
+
+    def _prior_covariance(self, x: Tensor, weights: Tensor, points: Tensor) -> Tensor:
+        """Return that of each average with g at whole points, ``(B, k)``."""
+        every = replace(self.layout, contexts=self.contexts).join(x)
+        pairs = zip(weights, every, strict=True)
+        return torch.stack([its @ kernel_matrix(self.regression.terms, rows, points) for its, rows in pairs])
 
     def _times(self, x: Tensor, vector: Tensor) -> Tensor:
         """Return k vector, ``(B, n)``."""

@@ -20,10 +20,11 @@ import numpy as np
 import scipy.special
 import torch
 from botorch.exceptions import ModelFittingError
+from botorch.models.model import Model
 from torch import Tensor
 
 from phidro.gp.fit import FitError, Surprise, minimize
-from phidro.gp.regression import Regression
+from phidro.gp.regression import Regression, as_model
 from phidro.gp.warp import Stretch, Warp
 from phidro.kernels import RBF, Factor, Term, kernel_matrix
 from phidro.memory import value_and_gradient
@@ -33,10 +34,10 @@ from phidro.memory import value_and_gradient
 _REAL_PRIORS = [*[(-1.0, 1.5)] * 3, (-3.5, 2.0), (1.5, 2.0), (-3.0, 2.0), (-3.0, 2.0)]
 _DISCRETE_PRIORS = [*[(-1.0, 1.0)] * 3, (-2.5, 1.0), *_REAL_PRIORS[4:]]
 _GENERAL = len(_REAL_PRIORS)
-_SMOOTHNESSES = [2.5, RBF, 0.5]
 # Multiples of a row's misfit, set by the coverage on cliffs and on tables. A cell's own term already explains most.
 _MOVE, _MOVE_OF_CELLS = 3.0, 1.25
 _DRAWS: dict = {"dtype": torch.float32, "device": "cpu"}  # so that a seed means the same whatever torch's defaults
+_WORTH_TRYING = 1.0  # nats: how far a smoothness may trail the one before it, for a rougher one to be fitted
 _LIMIT = 7.0  # of each entry of z
 _MOST_ROWS = 512  # to fit on; every member is conditioned on all
 
@@ -101,6 +102,11 @@ class Family:
         g = stretch(self.targets)[0] if stretch else self.targets
         return replace(Regression.of(terms, self.points, g, noise), warp=stretch and Warp(stretch, noise))
 
+    def model(self, z: Tensor) -> Model:
+        """Return the GP of a family with no warp as a BoTorch model."""
+        terms, noise, _ = self.parts(z)
+        return as_model(terms, self.points, self.targets, noise)
+
     @property
     def is_discrete(self) -> bool:
         return all(each.kind != "real" for each in self.inputs)
@@ -113,7 +119,7 @@ class Family:
         (a, b, c, residual, odds), n = values[:5], len(self.inputs)
         owners = [i for i, each in enumerate(self.inputs) for _ in each.columns]
         numeric = 0.45 * math.sqrt(n) * (0.75 * by_input[owners]).exp()
-        levels = math.sqrt(n) * ((by_input[owners] + by_column / 2) / -2).exp()  # they share their input's prior
+        levels = math.sqrt(n / 2) * ((by_input[owners] + by_column / 2) / -2).exp()  # they share their input's prior
         kinds = [(("real", "integer"), self.smoothness, numeric), (("levels",), RBF, levels)]
         in_x, in_c = (
             [Factor(nu, at, lengths[at]) for names, nu, lengths in kinds if (at := self._columns(names, side))]
@@ -168,16 +174,30 @@ class Mode:
         return self.family.loss(z, self.rows)
 
 
-def fit_ensemble(
-    inputs: list[Input], points: Tensor, targets: Tensor, size: int
-) -> tuple[Regression, list[Regression]]:
-    """Return the most probable GP, and an even number of equally likely ones. It uses torch's global generator.
+def fit_modes(inputs: list[Input], points: Tensor, targets: Tensor, warped: bool) -> list[Mode]:
+    """Return the modes of several smoothnesses, the most probable first. Rougher ones are tried while they gain."""
+    family = Family(inputs, points, targets, warped=warped and bool(targets.diff().any()))
+    if all(each.kind == "levels" for each in inputs):
+        return [replace(family, smoothness=RBF).mode()]
+    first = family.mode()
+    modes = [replace(family, smoothness=RBF).mode(first.z), first]
+    for smoothness in (1.5, 0.5):
+        if modes[-1].loss < modes[-2].loss + _WORTH_TRYING:
+            modes.append(replace(family, smoothness=smoothness).mode(modes[-1].z))
+    return sorted(modes, key=lambda mode: mode.loss)
 
-    The members differ in their smoothness, their hyperparameters, their warp and their view of untested levels.
-    """
-    smoothnesses = _SMOOTHNESSES if any(each.kind != "levels" for each in inputs) else [RBF]
-    modes = [Family(inputs, points, targets, each, warped=bool(targets.diff().any())).mode() for each in smoothnesses]
-    best = min(modes, key=lambda mode: mode.loss)
+
+class Committee(NamedTuple):
+    """What the data leave open about f."""
+
+    likeliest: Regression
+    members: list[Regression]  # equally likely; they differ in smoothness, hyperparameters, warp and untested levels
+    shaken: list[Regression]  # the same with their ill-fitting rows moved, which widens intervals but blurs a peak
+
+
+def fit_ensemble(modes: list[Mode], size: int) -> Committee:
+    """Return an even number of members, drawn around the modes with torch's global generator."""
+    best, points = modes[0], modes[0].family.points
     likeliest, discrete = best.family.regression(best.z), best.family.is_discrete
     misfits, unwarped = {best.family.warped: _misfit(likeliest)}, []
     if not discrete and size >= 8 and isinstance(likeliest.warp, Warp) and likeliest.warp.stretch.strengths.max() > 1:
@@ -188,17 +208,16 @@ def fit_ensemble(
     drawn = [(mode.family, z) for mode, its in groupby(pairs) for z in mode.draw(len([*its]))]
     kinships = ((torch.randperm(size, **_DRAWS) + 0.5) / size).tolist()
     signs = torch.randn(size // 2, 1, len(points), **_DRAWS).sign().to(points) * points.new_tensor([[1], [-1]])
-    members = []
+    members, shaken = [], []
     for (family, z), kinship, its_signs in zip(drawn, kinships, signs.flatten(0, 1), strict=True):
-        member = family.regression(z, kinship)
+        members.append(member := family.regression(z, kinship))
         moves = (_MOVE_OF_CELLS if discrete else _MOVE) * its_signs * misfits[family.warped] / member.amplitude
-        members.append(replace(member, targets=member.targets + moves))
-    return likeliest, members
+        shaken.append(replace(member, targets=member.targets + moves))
+    return Committee(likeliest, members, shaken)
 
 
 def _by_evidence(modes: list[Mode], n: int) -> list[Mode]:
     """Return n of the modes, the most probable first, each about as often as its probability says."""
-    modes = sorted(modes, key=lambda mode: mode.loss)
     shares = scipy.special.softmax([-mode.loss for mode in modes]).cumsum()[:-1]
     return [modes[position] for position in shares.searchsorted((np.arange(n) + 0.5) / n)]
 
@@ -206,8 +225,8 @@ def _by_evidence(modes: list[Mode], n: int) -> list[Mode]:
 def _misfit(gp: Regression) -> Tensor:
     """Return how far each row is from its leave-one-out prediction, beyond what the GP expects.
 
-    Each member moves the rows by a multiple of this, up or down at random: a wild bootstrap. Members then disagree
-    where the noise is larger than elsewhere, or where no kernel fits, as at a cliff. On average no row moves.
+    Each shaken member moves the rows by a multiple of this, up or down at random: a wild bootstrap. They then
+    disagree where the noise is larger than elsewhere, or where no kernel fits, as at a cliff. On average no row moves.
     """
     variance = 1 / torch.cholesky_inverse(gp.factor).diagonal()
     excess = (variance * gp.alpha).square() - 2 * variance

@@ -67,6 +67,9 @@ class GenericGP(GaussianGP):
         cross = cross.view(*weights.shape, self.n_outputs, len(points), self.n_outputs)
         return torch.einsum("bi,bimkm->mbk", weights.double(), cross).squeeze(0)
 
+    def variance_of_result(self, points: Tensor) -> Tensor:
+        return self._moments(points[:, None], noisy=True)[1].T.squeeze(0).double()
+
     def condition(self, points: Tensor, y: Tensor | None = None) -> Self:
         outcomes = None if y is None else y.reshape(-1, len(points)).T
         return type(self)(observe(self.model, self._cast(points), outcomes), self.layout, self.transform)
@@ -133,17 +136,18 @@ class GenericGP(GaussianGP):
         numbers = [*(getattr(self.model, "train_inputs", None) or ()), *self.model.parameters(), points]
         return points.to(next(each for each in numbers if isinstance(each, Tensor)).dtype)
 
-    def _posterior(self, points: Tensor) -> Posterior:
-        return self.model.posterior(self._cast(points), posterior_transform=self.transform)
+    def _posterior(self, points: Tensor, noisy: bool = False) -> Posterior:
+        noise = {"observation_noise": True} if noisy else {}
+        return self.model.posterior(self._cast(points), posterior_transform=self.transform, **noise)
 
     def _by_output(self, values: Tensor, n_candidates: int) -> Tensor:
         """``(k, B n, m)`` gives ``(k, m, B, n)``, without the axis of a single output."""
         return values.mT.unflatten(-1, (n_candidates, -1)).squeeze(1)
 
-    def _moments(self, groups: Tensor) -> Tensor:
+    def _moments(self, groups: Tensor, noisy: bool = False) -> Tensor:
         # GPyTorch floors variances in the outcome's own units, which would make answers depend on those units.
         with gpytorch.settings.min_variance(float_value=-math.inf, double_value=-math.inf):
-            posterior = self._posterior(groups)
+            posterior = self._posterior(groups, noisy)
             if isinstance(posterior, GaussianMixturePosterior):
                 mean, variance = posterior.mixture_mean, posterior.mixture_variance
             else:

@@ -1,6 +1,8 @@
 """A kernel that is a sum of products k_x k_c, so that the contexts are paid for once and not for each candidate."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
@@ -8,12 +10,12 @@ import torch
 from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
-from phidro.gp.base import JointSampler, Layout, constant, whiten
+from phidro.gp.base import JointSampler, Layout, constant, unwhiten, whiten
 from phidro.gp.dense import ROUNDING, DenseGP
 from phidro.gp.gaussian import BLOCK, JITTER, CholeskySampler
 from phidro.gp.matheron import MatheronSampler
 from phidro.gp.regression import Regression
-from phidro.kernels import RBF, kernel_matrix, pivoted_cholesky
+from phidro.kernels import RBF, correlations, kernel_matrix, pivoted_cholesky
 from phidro.memory import block_entries, require_memory
 
 _MAX_RANK = 256
@@ -58,6 +60,32 @@ class ProductGP(DenseGP):
         ).mT
         return self.untransform(regression.outcome(g + self._offsets(len(normals))))
 
+    @property
+    def n_experiments(self) -> int:  # type: ignore[override]
+        return min(max(2**30 // self.n_observations**2, 1024), 2**14)  # the variance of each costs N²
+
+    def shifts(self, x: Tensor, weights: Tensor, decisions: Tensor, contexts: Tensor) -> Tensor:
+        """Each average's covariance with f is a sum of kernels, so one matrix product gives it in every context."""
+        regression, at = self.regression, self._normalized(decisions)
+        same = torch.equal(contexts, self.layout.contexts)
+        grid = self if same else ProductGP(regression, replace(self.layout, contexts=contexts))
+        solved = unwhiten(regression.factor, self._whitened_average(x, weights))
+        explained = reduce(
+            torch.matmul, grid._context_kernel, (self._decision_kernel(at) * solved[:, None, None]).flatten(2)
+        )
+        in_x, in_c = self._prior_factors(self._normalized(x), weights.double(), at, grid.contexts)
+        variance = self._with_noise(grid._moments(at, regression.alpha)[1])
+        return torch.baddbmm(explained, in_x.mT, in_c, beta=-1) * (regression.amplitude.square() * variance.rsqrt())
+
+    def _prior_covariance(self, x: Tensor, weights: Tensor, points: Tensor) -> Tensor:
+        in_x, in_c = self._prior_factors(x, weights, points[:, self.layout.x_dims], points[:, self.layout.c_dims])
+        return (in_x * in_c).sum(1)
+
+    def _prior_factors(self, x: Tensor, weights: Tensor, decisions: Tensor, contexts: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each term's k_x towards k decisions, ``(B, T, k)``, and its weights' k_c towards j contexts."""
+        in_c = [weights @ each for each in self._covariances(self.contexts, contexts)]
+        return torch.stack([*correlations(self.in_x, x, decisions)], 1), torch.stack(in_c, 1)
+
     def _offsets(self, n_samples: int) -> Tensor | float:
         return 0.0
 
@@ -97,7 +125,11 @@ class ProductGP(DenseGP):
 
     def _decision_kernel(self, x: Tensor) -> Tensor:
         """Return each term's k_x towards the training points, ``(B, T, N)``."""
-        return torch.stack([term.correlation(x, self.training_x) for term in self.in_x], 1)
+        return torch.stack([*correlations(self.in_x, x, self.training_x)], 1)
+
+    def _covariances(self, left: Tensor, right: Tensor) -> Iterator[Tensor]:
+        """Yield each term's k_c, with its variance."""
+        return map(torch.mul, (term.variance for term in self.in_c), correlations(self.in_c, left, right))
 
     def _bases(self, max_rank: int) -> list[Tensor] | None:
         """Return each term's basis at the training points and then the contexts, if the ranks' sum allows it."""
@@ -133,7 +165,7 @@ class ProductGP(DenseGP):
         if basis is not None and len(basis.at_contexts) * (rows + n) < rows * n:
             return [basis.at_training.mT.flatten(0, 1), basis.at_contexts]
         require_memory(5 * rows * n, f"Scoring in {n:,} contexts", self.contexts.device)
-        return [torch.cat([term.variance * term.correlation(self.training_c, self.contexts) for term in self.in_c])]
+        return [torch.cat([*self._covariances(self.training_c, self.contexts)])]
 
     @constant
     def _whole_context_kernel(self) -> Tensor:

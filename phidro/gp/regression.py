@@ -8,6 +8,7 @@ from itertools import product
 from typing import Any, Self
 
 import torch
+from botorch import settings
 from botorch.models import MixedSingleTaskGP, SingleTaskGP
 from botorch.models.fully_bayesian import FullyBayesianSingleTaskGP, SaasFullyBayesianSingleTaskGP
 from botorch.models.kernels import CategoricalKernel
@@ -17,6 +18,7 @@ from botorch.models.transforms import Bilog, ChainedOutcomeTransform, Log, Norma
 from botorch.models.transforms.outcome import OutcomeTransform
 from botorch.utils.transforms import is_ensemble
 from gpytorch import kernels
+from gpytorch.constraints import GreaterThan
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 from gpytorch.likelihoods.noise_models import FixedGaussianNoise, HomoskedasticNoise
 from gpytorch.means import ConstantMean, ZeroMean
@@ -101,6 +103,28 @@ class Regression:
         return replace(self, inputs=inputs, targets=targets, noise=noise, factor=extended(self.factor, rows))
 
 
+class FixedKernel(kernels.Kernel):
+    """A sum of terms as a GPyTorch kernel. It has nothing to fit."""
+
+    def __init__(self, terms: list[Term]) -> None:
+        super().__init__()
+        self.terms = terms
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False) -> Tensor:
+        if diag:
+            return kernel_matrix(self.terms, x1[..., None, :], x2[..., None, :])[..., 0, 0]
+        return kernel_matrix(self.terms, x1, x2)
+
+
+def as_model(terms: list[Term], inputs: Tensor, targets: Tensor, noise: Tensor) -> SingleTaskGP:
+    """Return the BoTorch model whose posterior is that of ``Regression.of``."""
+    likelihood = GaussianLikelihood(noise_constraint=GreaterThan(0.0, transform=None)).to(inputs)
+    likelihood.noise = noise
+    parts = {"likelihood": likelihood, "covar_module": FixedKernel(terms), "mean_module": ZeroMean()}
+    with settings.validate_input_scaling(False):
+        return SingleTaskGP(inputs, targets[:, None], **parts, outcome_transform=None).requires_grad_(False).eval()
+
+
 class UnrecognisedError(Exception):
     """A part of a model is not exactly of a known type and shape."""
 
@@ -137,6 +161,8 @@ def read_kernel(kernel: kernels.Kernel, columns: list[int], slot: Slot, selects:
     if selects and kernel.active_dims is not None:
         columns = [columns[dim] for dim in kernel.active_dims.tolist()]
     kind = type(kernel)
+    if kind is FixedKernel and columns == list(range(len(columns))):
+        return kernel.terms
     if kind is kernels.ScaleKernel:  # which takes over the active_dims of its base, and bypasses them there
         terms = read_kernel(kernel.base_kernel, columns, slot, selects=False)
         return [Term(slot(kernel.outputscale, 0) * term.variance, term.factors) for term in terms]

@@ -58,14 +58,18 @@ class Warp(OutcomeTransform):
         return self.stretch(Y.flatten())[0].view(Y.shape), None
 
     def untransform(self, Y: Tensor, Yvar: None = None, X: None = None) -> tuple[Tensor, None]:
-        position = (Y + _TABULATED) * (_NODES / 2 / _TABULATED)
+        return self.outcome(Y), None
+
+    def outcome(self, g: Tensor) -> Tensor:
+        """Return the outcome that is expected at values of g."""
+        position = (g + _TABULATED) * (_NODES / 2 / _TABULATED)
         index = position.detach().long().clamp_(0, _NODES - 1)
-        return torch.addcmul(self.table.take(index), position - index, self.rises.take(index)), None
+        return torch.addcmul(self.table.take(index), position - index, self.rises.take(index))
 
     def moments(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mean and variance of the outcome where g is normal."""
         nodes, weights = map(mean.new_tensor, _normal_quadrature(15))
-        values = self.untransform(mean[..., None] + variance.clamp(min=1e-300).sqrt()[..., None] * nodes)[0]
+        values = self.outcome(mean[..., None] + variance.clamp(min=1e-300).sqrt()[..., None] * nodes)
         return values @ weights, (values - (values @ weights)[..., None]).square() @ weights
 
 

@@ -116,6 +116,11 @@ class Domain:
     def __init__(self, space: Space) -> None:
         self.space, self.box = space, np.outer([0, 1], np.ones(space.width))
 
+    @property
+    def is_enumerated(self) -> bool:
+        """Whether ``rank`` returns every point."""
+        return self.space.size <= _ENUMERATED
+
     def holds(self, points: Tensor) -> Tensor:
         """Return whether each point of the space, ``(..., width)``, may be suggested."""
         return torch.ones_like(points[..., 0], dtype=torch.bool)
@@ -128,13 +133,28 @@ class Domain:
         """Return n points drawn with torch's global generator."""
         return self.space.from_unit(torch.rand(n, len(self.space.parameters), dtype=torch.float64))
 
+    def around(self, point: Tensor, n: int) -> Tensor:
+        """Return up to n points near one, at distances from a hundredth of the ranges to a half.
+
+        They lie on lines through other allowed points, and so keep any equality. It uses torch's global generator.
+        """
+        others = self.sample(4 * n, int(torch.randint(2**31, ()))).to(point)
+        shares = 0.02 ** torch.rand(len(others), 1, dtype=torch.float64, device="cpu").to(point)
+        shares[::2] *= -1
+        near = point.lerp(others, shares).clamp(0, 1)
+        for name, kind in self.space.parameters.items():
+            if not isinstance(kind, Real):
+                span, chances = self.space.spans[name], torch.rand(len(others), 1, device="cpu").to(point)
+                near[:, span] = torch.where(chances < shares.abs(), others[:, span], point[span])
+        return near[self.holds(near) & (near != point).any(-1)][:n]
+
     def rank(self, score: Score, known: Tensor, raw_samples: int, num_restarts: int) -> Tensor:
         """Return points, best first: local maxima, then the samples that they were found from.
 
         ``known`` holds the points tried so far. The search looks at them too, since late in a study the best point
         tends to lie on a narrow peak beside one of them.
         """
-        if self.space.size <= _ENUMERATED:
+        if self.is_enumerated:
             points = self.space.grid().to(known)
             points = points[self.holds(points)]
             return points[score.at(points).argsort(descending=True, stable=True)]
@@ -185,6 +205,15 @@ class Domain:
 
     def _scores(self, score: Score, variants: Tensor) -> Tensor:
         return score.at(variants.flatten(0, 1)).view(len(variants), -1).where(self.holds(variants), -torch.inf)
+
+
+def distinct(kept: Tensor, candidates: Tensor, apart: float, most: int) -> Tensor:
+    """Return ``kept`` and, up to ``most`` in all, each candidate that is more than ``apart`` from those before it."""
+    candidates = candidates[torch.cdist(candidates, kept, torch.inf).amin(-1) > apart]
+    while len(kept) < most and len(candidates):
+        kept = torch.cat([kept, candidates[:1]])
+        candidates = candidates[(candidates - candidates[0]).abs().amax(-1) > apart]
+    return kept
 
 
 def _best(variants: Tensor, scores: Tensor) -> Tensor:

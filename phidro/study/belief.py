@@ -13,7 +13,22 @@ from gpytorch.models import ApproximateGP
 from torch import Tensor
 
 from phidro.ambiguity import AmbiguitySet
-from phidro.gp import ContextGP, FitError, Input, Layout, Regression, bind, fantasize, fit_ensemble
+from phidro.gp import (
+    Committee,
+    ContextGP,
+    Family,
+    FitError,
+    Input,
+    Layout,
+    Mode,
+    Regression,
+    bind,
+    bind_members,
+    fantasize,
+    fit_ensemble,
+    fit_modes,
+)
+from phidro.kernels import RBF
 from phidro.memory import require_memory
 from phidro.seeding import derive_seed, seeded
 from phidro.space import Categorical, Domain, Integer, Score, Space
@@ -22,6 +37,8 @@ from phidro.study.method import Method
 from phidro.study.suspects import surprising_outcomes
 
 _ATTEMPTS = 3
+_KINSHIP = 0.9  # of untested levels in a search: one stays worth trying, however alike the tested ones are
+_MOST_ROUGH_CONTEXTS = 4096  # a rough kernel has no small basis, so its cost grows with the square of the contexts
 
 
 def inputs_of(decisions: Space, contexts: Space) -> list[Input]:
@@ -48,7 +65,9 @@ class Results:
     maximize: bool
     seed: int
     earlier: "Results | None"  # the first rows, if the method's model takes its hyperparameters from those
-    _ensembles: dict[int, tuple[Regression, list[Regression]]] = field(default_factory=dict)
+    n_contexts: int  # about how many the searches will see
+    _modes: dict[bool, list[Mode]] = field(default_factory=dict)
+    _ensembles: dict[int, Committee] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         n = len(self.points)
@@ -75,9 +94,24 @@ class Results:
     def decisions(self) -> Tensor:
         return self.points[:, : sum(len(each.columns) for each in self.inputs if not each.is_context)]
 
+    def modes(self, warped: bool) -> list[Mode]:
+        """Return the default model's fits, the most probable first."""
+        if warped not in self._modes:
+            self._modes[warped] = fit_modes(self.inputs, self.points, self.targets, warped)
+        return self._modes[warped]
+
+    @cached_property
+    def likeliest(self) -> Regression:
+        """The most probable GP, warp and all, by which the default rule searches."""
+        family, z = self._searched(warped=True)
+        return family.regression(z, kinship=_KINSHIP)
+
     @cached_property
     def model(self) -> Model:
-        """The method's model. A fit that fails is tried again from random hyperparameters."""
+        """The model that a method's own parts see. A fit that fails is tried again from random hyperparameters."""
+        if self.method._has_default_model:
+            family, z = self._searched(warped=False)
+            return family.model(z)
         if self.earlier is not None:
             return self.earlier.rebuilt(self.points, self.targets)
         with seeded(derive_seed(self.seed, len(self.points)), self.points.device), torch.enable_grad():
@@ -106,19 +140,24 @@ class Results:
             model.get_parameter(name).data.copy_(value)
         return model
 
-    def ensemble(self, n_contexts: int) -> tuple[Regression, list[Regression]]:
-        """Return the most probable GP and the ensemble. Large studies, which leave less open, have fewer members."""
+    def ensemble(self, n_contexts: int) -> Committee:
+        """Return the default model's ensemble. Large studies, which leave less open, have fewer members."""
         size = 16 if (largest := max(len(self.points), n_contexts)) <= 400 else 8 if largest <= 800 else 4
         if size not in self._ensembles:
             require_memory((size + 6) * len(self.points) ** 2, f"An ensemble of {size} GPs", self.points.device)
             with seeded(derive_seed(self.seed, len(self.points)), self.points.device):
-                self._ensembles[size] = fit_ensemble(self.inputs, self.points, self.targets, size)
+                self._ensembles[size] = fit_ensemble(self.modes(warped=True), size)
         return self._ensembles[size]
 
     @cached_property
     def surprising(self) -> list[int]:
         """The rows whose outcomes the others cannot explain."""
         return surprising_outcomes(self.inputs, self.points, self.outcomes * (1 if self.maximize else -1))
+
+    def _searched(self, warped: bool) -> tuple[Family, Tensor]:
+        modes, few = (self.earlier or self).modes(warped), self.n_contexts <= _MOST_ROUGH_CONTEXTS
+        mode = next(mode for mode in modes if few or mode.family.smoothness == RBF)
+        return replace(mode.family, points=self.points, targets=self.targets), mode.z
 
     def _build(self, points: Tensor, targets: Tensor) -> Model:
         with settings.validate_input_scaling(False):  # contexts may be observed outside their declared range
@@ -133,15 +172,19 @@ class Belief:
     results: Results
     ball: AmbiguitySet
     failures: Failures | None
-    imagined: tuple[Model, Tensor] | None = None  # the model that has seen them, and its points
+    imagined: tuple[Model | Regression, Tensor] | None = None  # the model that has seen them, and its points
 
     @property
     def method(self) -> Method:
         return self.results.method
 
     @property
-    def model(self) -> Model:
-        return self.results.model if self.imagined is None else self.imagined[0]
+    def model(self) -> Model | Regression:
+        """A BoTorch model, unless both it and the rule are the default ones."""
+        if self.imagined is not None:
+            return self.imagined[0]
+        default = self.method._has_default_model and self.method._has_default_rule
+        return self.results.likeliest if default else self.results.model
 
     @property
     def points(self) -> Tensor:
@@ -154,11 +197,14 @@ class Belief:
 
     def gp(self, contexts: Tensor) -> ContextGP:
         """Return the model in the given contexts."""
-        return bind(self.model, Layout.of(self.results.decisions, contexts))
+        model, layout = self.model, Layout.of(self.results.decisions, contexts)
+        return bind_members([model], layout) if isinstance(model, Regression) else bind(model, layout)
 
     def fantasize(self, points: Tensor) -> Self:
         """Return the belief once experiments at the given (x, c) have turned out as expected."""
         results, every = self.results, torch.cat([self.points, points])
+        if isinstance(self.model, Regression):
+            return replace(self, imagined=(self.model.condition(points), every))
         try:
             model = fantasize(self.model, points)
         except (NotImplementedError, AttributeError):  # BoTorch's two ways to say that a model cannot be conditioned

@@ -28,6 +28,7 @@ class Failures:
     worked: Tensor  # the latest decisions that did
     level: float
     scale: float
+    count: int  # of the failures
 
     @classmethod
     def fit(cls, inputs: list[Input], worked: Tensor, ledger: Ledger, ball: AmbiguitySet) -> Self:
@@ -42,7 +43,7 @@ class Failures:
         family = Family(inputs, torch.cat([worked, failed]), (labels - level) / scale, smoothness=0.5)
         decisions = worked[-256:, : -ball.contexts.shape[-1]]
         gp = bind_members([family.regression(family.mode().z)], Layout.of(decisions, ball.contexts))
-        return cls(gp, ball, decisions, level, scale)
+        return cls(gp, ball, decisions, level, scale, len(failed))
 
     def by_context(self, x: Tensor) -> Tensor:
         """Return the chance of failing in each context: ``(B, d_x)`` gives ``(B, n)``."""
@@ -66,8 +67,8 @@ class Failures:
         """Return the score less risk * (its lead over a typical decision that worked + 1).
 
         A decision that is sure to fail thus scores 1, a standard deviation of the outcome, below the typical one.
-        Only the risk that a better decision could avoid counts. An experiment is given the benefit of the doubt, and
-        a recommendation is not.
+        Only the risk that a better decision could avoid counts. An experiment is given the benefit of the doubt,
+        the more so while failures are few enough to be accidents. A recommendation is not.
         """
         least = self.least
 
@@ -76,7 +77,7 @@ class Failures:
             risk, barrier = self.risk(x), torch.zeros_like(value)
             if exploring:
                 variance = self.gp.variance_of_average(x, self.ball.weights.expand(len(x), -1))
-                risk = risk - self.scale * variance.clamp(min=1e-12).sqrt()
+                risk = risk - self.scale * variance.clamp(min=1e-12).sqrt() - 0.5 / (1 + self.count)
             else:
                 barrier = 100 * (risk - least.clamp(min=_LIKELY)).clamp(min=0)
             risk = ((risk - least) / (1 - least).clamp(min=1e-6)).clamp(0, 1)

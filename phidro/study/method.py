@@ -17,7 +17,7 @@ from torch import Tensor
 
 from phidro.acquisition import RobustAverageConfidenceBound
 from phidro.ambiguity import AmbiguitySet
-from phidro.gp import ContextGP, Layout, bind, fit_hyperparameters
+from phidro.gp import Layout, bind, fit_hyperparameters
 
 
 def default_gp(inputs: Tensor, outcomes: Tensor, d_x: int) -> Model:
@@ -44,14 +44,9 @@ def default_gp(inputs: Tensor, outcomes: Tensor, d_x: int) -> Model:
     return SingleTaskGP(inputs, outcomes, likelihood=likelihood, covar_module=kernel, outcome_transform=None)
 
 
-class FadingBound(RobustAverageConfidenceBound):
-    """The default: a bound on the average whose curiosity is 0.3 / sqrt(n), for a GP of n experiments.
-
-    They then pay of the order of sqrt(n) for it in all. A model that does not show its rows gets the plain bound.
-    """
-
-    def _price(self, gp: ContextGP) -> float:
-        return 0.3 / math.sqrt(gp.n_observations)
+def default_acquisition(model: Model, ball: AmbiguitySet) -> AcquisitionFunction:
+    """The bound on the average. It is no alias, so that a method that names the class never looks ahead."""
+    return RobustAverageConfidenceBound(model, ball)
 
 
 def same_ball(ball: AmbiguitySet, n_observations: int) -> AmbiguitySet:
@@ -92,7 +87,7 @@ class Method:
     model: Callable[[Tensor, Tensor, int], Model] = default_gp
     fit: Callable[[Model], object] = fit_hyperparameters
     ambiguity: Callable[[Any, int], AmbiguitySet] = same_ball
-    acquisition: Callable[[Model, AmbiguitySet], AcquisitionFunction] | None = FadingBound
+    acquisition: Callable[[Model, AmbiguitySet], AcquisitionFunction] | None = default_acquisition
     context: Callable[[Model, Any, Tensor], Tensor] = most_uncertain
     criterion: Callable[[Model, AmbiguitySet], AcquisitionFunction] | None = None
     raw_samples: int = 512
@@ -104,7 +99,7 @@ class Method:
 
     @property
     def _has_default_rule(self) -> bool:
-        return self.acquisition is FadingBound and self.context is most_uncertain
+        return self.acquisition is default_acquisition and self.context is most_uncertain
 
     @property
     def _sees_untried_levels_alike(self) -> bool:

@@ -18,11 +18,12 @@ from phidro.seeding import derive_seed, seeded
 from phidro.space import ConstrainedDomain, Domain, LinearConstraint, Parameter, Row, Space
 from phidro.study.belief import Belief, Results, inputs_of
 from phidro.study.failures import Failures
+from phidro.study.guided import Bounded, Guided, LookAhead
 from phidro.study.history import Ledger, Rows
 from phidro.study.method import Method
 from phidro.study.recommendation import Adviser, Recommendation, Sweep
 from phidro.study.reference import GivenReference, ObservedReference, Reference, WeightedContexts
-from phidro.study.rules import Guided, Rule, SpaceFilling, Tallies, Unfinished, fill_batch, finished_cells
+from phidro.study.rules import Rule, SpaceFilling, Tallies, Unfinished, fill_batch, finished_cells
 
 MAX_BATCH = 500
 
@@ -100,6 +101,7 @@ class Optimizer:
             )
         self._seed, self._choose_context, self._device = int(seed), choose_context, torch.device(device)
         self._n_initial, self._method = n_initial, method or Method()
+        self._n_contexts = n_contexts
         self._maximize, self._refit_every = maximize, refit_every
         self._history = Ledger(self._decisions, self._contexts, outcome, choose_context)
         self._kept: list[tuple[list[Row], Results]] = []  # the latest results, and those that they were fitted on
@@ -168,7 +170,8 @@ class Optimizer:
             elif initial or ball is None or history.is_flat:  # a model of flat outcomes would only visit the edges
                 rule = self._space_filling(n, ball, contexts, initial)
             else:
-                rule = Guided.after(unfinished, self._belief(ball))
+                kind = Guided if not method._has_default_rule else LookAhead if chosen else Bounded
+                rule = kind.after(unfinished, self._belief(ball))
             options, exact_only = ball if chosen else None, isinstance(rule, Guided) and not method._has_default_rule
             finished = finished_cells(history, options, exact_only) if options and not at_random else {}
             picks = fill_batch(n, rule, unfinished, finished, options)
@@ -211,6 +214,11 @@ class Optimizer:
             values = adviser.belief.results.in_units(adviser.worst_cases(self._encode(rows), radii))
             return Sweep(rows, list(radii), values.tolist())
 
+    def _recommended(self) -> Row:
+        """Return the parameters of ``recommend`` without their assessment."""
+        with self._advised() as adviser:
+            return self._decisions.decode(adviser.best()[None])[0]
+
     def _screen_results(self) -> list[float]:
         """Return a quick worst case of each finished row's decision, from the most probable model alone."""
         with self._advised() as adviser:
@@ -241,7 +249,7 @@ class Optimizer:
         points = self._history.points(rows).to(self._device)
         inputs = inputs_of(self._decisions, self._contexts)
         outcomes = points.new_tensor([row[self._outcome] for row in rows])
-        results = Results(self._method, inputs, points, outcomes, self._maximize, self._seed, earlier)
+        results = Results(self._method, inputs, points, outcomes, self._maximize, self._seed, earlier, self._n_contexts)
         self._kept = [(rows, results), *([(first, earlier)] if earlier else [])]
         return results
 

@@ -8,11 +8,11 @@ from itertools import compress
 import torch
 from torch import Tensor
 
-from phidro.ambiguity import AmbiguitySet
+from phidro.ambiguity import AmbiguitySet, reachable
 from phidro.gp import ContextGP, Layout, bind_members
 from phidro.memory import map_blocks
 from phidro.models.posterior import standard_normals
-from phidro.space import Region, Row, Score
+from phidro.space import Region, Row, Score, distinct
 from phidro.study.belief import Belief
 from phidro.study.history import Ledger
 from phidro.study.reference import WeightedContexts
@@ -93,17 +93,17 @@ class Value(Score):
             samples = samples.new_zeros(len(x), _SAMPLES, len(self.reachable)).masked_scatter(self.reachable, samples)
         return samples
 
+    def both(self, x: Tensor) -> Tensor:
+        """Return samples of one decision's worst case and of its mean under the reference, ``(2, S)``."""
+        samples = self.samples(x[None])[0]
+        return torch.stack([self.ball.worst_case(samples).value, samples @ self.ball.weights.double()])
+
 
 class _Costly(Score):
     """A score that is dear to evaluate, and whose ascent starts near its peak."""
 
     def ascend(self, starts: Tensor, region: Region) -> Tensor:
         return super().ascend(starts, replace(region, units=region.units / 10, tolerance=1e-5, steps=_ASCENT // 3))
-
-
-def reachable(ball: AmbiguitySet) -> Tensor:
-    """Return whether each context can have weight. In a set that does not say, all can."""
-    return getattr(ball, "reachable", torch.ones_like(ball.weights, dtype=torch.bool))
 
 
 def median(samples: Tensor) -> Tensor:
@@ -113,20 +113,21 @@ def median(samples: Tensor) -> Tensor:
 
 
 class Adviser:
-    """Judges decisions by the ensemble, and searches with its most probable GP; a method's own model does both.
+    """Searches with the most probable GP, judges by the ensemble, and takes intervals from its shaken members.
 
-    ``reference`` has the contexts of the belief's ball in plain form.
+    A method's own model does all three. ``reference`` has the contexts of the belief's ball in plain form.
     """
 
     def __init__(self, belief: Belief, ledger: Ledger, reference: WeightedContexts) -> None:
         self.belief, self.ledger, self.reference, self.ball = belief, ledger, reference, belief.ambiguity()
         self.judge: Callable[[Tensor], ContextGP] = belief.gp
-        self.guide: Callable[[Tensor], ContextGP] = belief.gp
+        self.guide = self.doubter = self.judge
         if belief.method._has_default_model:
-            likeliest, members = belief.results.ensemble(len(reference.rows))
+            likeliest, members, shaken = belief.results.ensemble(len(reference.rows))
             layout, space = partial(Layout.of, belief.results.decisions), ledger.contexts
             alike = [space.columns(name, levels) for name, levels in reference.alike.items()]
             self.judge = lambda contexts: bind_members(members, layout(contexts), alike)
+            self.doubter = lambda contexts: bind_members(shaken, layout(contexts), alike)
             self.guide = lambda contexts: bind_members([likeliest], layout(contexts))
 
     @cached_property
@@ -144,7 +145,7 @@ class Adviser:
         belief, criterion = self.belief, self.belief.method.criterion
         if criterion is None:
             return belief.rank(self.screen(radius), exploring=False)
-        return belief.rank(belief.score(criterion(belief.model, belief.ambiguity(radius))), exploring=False)
+        return belief.rank(belief.score(criterion(belief.results.model, belief.ambiguity(radius))), exploring=False)
 
     def best(self) -> Tensor:
         """Return the decision to recommend, ``(d_x,)``."""
@@ -156,8 +157,8 @@ class Adviser:
         if continuous := belief.domain.space.size == torch.inf:
             # Uncertainty costs least where experiments were run, so those decisions compete with the screen's peaks.
             tried = ranked[torch.cdist(ranked, belief.results.decisions, torch.inf).amin(-1) == 0]
-            peaks = _with_distinct(ranked[:1], ranked, 3 * APART, min(4, affordable // 2))
-            ranked = _with_distinct(peaks, tried, APART, min(8, affordable))
+            peaks = distinct(ranked[:1], ranked, 3 * APART, min(4, affordable // 2))
+            ranked = distinct(peaks, tried, APART, min(8, affordable))
         ranked, values = ranked[:affordable], ranked.new_empty(0)
         hopes = belief.cautious(screen, screen, exploring=False).at(ranked)
         for block in ranked.split(32):
@@ -175,8 +176,8 @@ class Adviser:
         """Return the recommended decision, those that win at other radii and, if these are few, some runners-up."""
         kept = self.best()[None]
         for radius in radii:
-            kept = _with_distinct(kept, self.ranked(radius)[:1], APART, _LEADERS)
-        return _with_distinct(kept, self.ranked(), _RIVALS_APART, _RIVALS)
+            kept = distinct(kept, self.ranked(radius)[:1], APART, _LEADERS)
+        return distinct(kept, self.ranked(), _RIVALS_APART, _RIVALS)
 
     @torch.no_grad()
     def worst_cases(self, decisions: Tensor, radii: Sequence[float]) -> Tensor:
@@ -192,10 +193,12 @@ class Adviser:
     ) -> Recommendation:
         """Return the assessment of x. ``whole`` builds the ball and reference in which no level stands for others."""
         results, failures, ledger = self.belief.results, self.belief.failures, self.ledger
-        samples, ball, contexts = self.value.samples(x[None])[0], self.ball, self._contexts()
-        both = torch.stack([ball.worst_case(samples).value, samples @ ball.weights.double()])
-        ends = results.in_units(both).quantile(both.new_tensor([0.025, 0.975]), dim=-1).T.tolist()
-        (value, mean), expected = results.in_units(median(both)).tolist(), self.judge(ball.contexts).mean(x[None])[0]
+        ball, contexts = self.ball, self._contexts()
+        centres = results.in_units(median(self.value.both(x)))
+        doubts = results.in_units(Value(self.doubter, ball, len(results.points)).both(x))
+        low, high = doubts.quantile(doubts.new_tensor([0.025, 0.975]), dim=-1)
+        (value, mean), ends = centres.tolist(), torch.stack([low.minimum(centres), high.maximum(centres)], -1).tolist()
+        expected = self.judge(ball.contexts).mean(x[None])[0]
         if self.reference.alike:
             ball, reference = whole()
             contexts = reference.rows
@@ -219,9 +222,3 @@ class Adviser:
         """Return the plain form of the contexts of the method's set, which need not be those of the study's ball."""
         known = dict(zip(map(tuple, self.belief.ball.contexts.tolist()), self.reference.rows, strict=True))
         return [known.get(tuple(c.tolist())) or self.ledger.contexts.decode(c[None])[0] for c in self.ball.contexts]
-
-
-def _with_distinct(kept: Tensor, candidates: Tensor, apart: float, most: int) -> Tensor:
-    while len(kept) < most and len(candidates := candidates[torch.cdist(candidates, kept, torch.inf).amin(-1) > apart]):
-        kept = torch.cat([kept, candidates[:1]])
-    return kept

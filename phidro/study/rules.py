@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from phidro.ambiguity import AmbiguitySet
-from phidro.space import Domain, Row, Score
-from phidro.study.belief import Belief
+from phidro.space import Domain, Row
 from phidro.study.history import ROUNDING, Ledger
 from phidro.study.method import by_chance
 
@@ -161,75 +160,6 @@ class Tallies(NamedTuple):
         weights = weights[:, None].expand(self.values.shape)
         shares = torch.zeros_like(weights).scatter_add(0, self.values, weights).gather(0, self.values)
         return (self.counts / shares.clamp(min=1e-9)).sum(-1)
-
-
-@dataclass(frozen=True)
-class Guided:
-    """Takes x by the acquisition function and then c, as if the earlier experiments had turned out as expected."""
-
-    belief: Belief
-    ambiguity: AmbiguitySet
-
-    @property
-    def repeats(self) -> bool:
-        return self.belief.domain.space.size < torch.inf  # beside a real value there is always another
-
-    @classmethod
-    def after(cls, unfinished: Sequence[Unfinished], belief: Belief) -> Self:
-        """Return the rule that allows for pending and failed experiments."""
-        placed = [torch.cat([x, context]) for x, context, _ in unfinished if context is not None]
-        rule = cls(belief.fantasize(torch.stack(placed)) if placed else belief, belief.ambiguity())
-        for x, context, _ in unfinished:
-            rule = rule.condition(Pick(x, None)) if context is None else rule
-        return rule
-
-    def rank(self, crowded: list[Tensor]) -> Tensor:
-        acquisition = self.belief.method.acquisition
-        assert acquisition is not None
-        score = self.belief.score(acquisition(self.belief.model, self.ambiguity))
-        if self.repeats and crowded:
-            score = _with_repeats_costing(score, torch.stack(crowded), self.belief.results.decisions[-256:])
-        candidates = self.belief.rank(score, exploring=True)
-        if self.repeats or not crowded:
-            return candidates
-        near = torch.cdist(candidates, torch.stack(crowded), p=torch.inf).amin(-1) <= 2 * ROUNDING  # once rounded
-        return torch.cat([candidates[~near], candidates[near]])
-
-    @torch.no_grad()
-    def context_scores(self, x: Tensor) -> Tensor:
-        scores, failures = self.belief.method.context(self.belief.model, self.belief.ball, x), self.belief.failures
-        return (
-            scores
-            if failures is None
-            else scores - (failures.by_context(x[None])[0] > 0.5) * (scores.max() - scores.min() + 1)
-        )
-
-    @torch.no_grad()
-    def information(self, pick: Pick) -> float:
-        """That is how far the variance of its worst case falls, at the present worst-case weights."""
-        x, gp = pick.x[None], self.belief.gp(self.ambiguity.contexts)
-        weights, point = (
-            self.ambiguity.worst_case(gp.mean(x)).weights,
-            torch.cat([pick.x, self.belief.ball.contexts[pick.context]]),
-        )
-        return float(gp.variance_of_average(x, weights) - gp.condition(point[None]).variance_of_average(x, weights))
-
-    def condition(self, pick: Pick) -> Self:
-        """An experiment whose context is not known is imagined in the one that the method would choose for it."""
-        ball, (x, context) = self.belief.ball, pick
-        if context is None:
-            context = int(self.context_scores(x).where(ball.reachable, -torch.inf).argmax())
-        return replace(self, belief=self.belief.fantasize(torch.cat([x, ball.contexts[context]])[None]))
-
-
-def _with_repeats_costing(score: Score, planned: Tensor, tried: Tensor) -> Score:
-    """Each planned run of a decision costs it 0.5% of the range of the scores.
-
-    Runs that turn out as expected never unseat a leader. Its close rivals would get no part of a plate without this.
-    """
-    known = score.at(tried)
-    cost = 0.005 * (known.max() - known.min())
-    return Score(lambda X: score(X) - cost * (torch.cdist(X[:, 0], planned, torch.inf) == 0).sum(-1))
 
 
 def fill_batch(

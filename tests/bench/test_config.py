@@ -3,7 +3,7 @@ from typer.testing import CliRunner
 
 from phidro.bench import load_config, run_config, write_report
 from phidro.bench.config import shipped_configs
-from phidro.bench.problems import MEASURED
+from phidro.bench.measured import MEASURED
 from phidro.cli import app
 from tests.bench.test_problems import skip_without_data
 

@@ -246,14 +246,15 @@ def test_the_loop_on_cuda_matches_the_cpu():
     assert results[1] == pytest.approx(results[0], abs=1e-3)
 
 
-def test_the_default_locates_a_quiet_peak_better_than_a_bound_that_keeps_repeating_its_best_decision():
+def test_curiosity_locates_a_quiet_peak_better_than_a_bound_that_keeps_repeating_its_best_decision():
     def squared_miss(method, seed):
         noise, optimizer = random.Random(seed), make(radius=0.0, seed=seed, refit_every=10, method=method)
         drive(optimizer, lambda row: row["c"] - (row["x"] - 0.4) ** 2 + noise.gauss(0, 1e-3), 30)
         return (optimizer.recommend().parameters["x"] - 0.4) ** 2
 
     plain = Method(acquisition=phidro.RobustAverageConfidenceBound)
-    ours, theirs = (sum(squared_miss(method, seed) for seed in range(4)) for method in (Method(), plain))
+    curious = Method(acquisition=partial(phidro.RobustAverageConfidenceBound, curiosity=0.05))
+    ours, theirs = (sum(squared_miss(method, seed) for seed in range(4)) for method in (curious, plain))
     assert ours < theirs / 2
 
 

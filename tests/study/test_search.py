@@ -66,7 +66,8 @@ def test_once_replicates_agree_no_finished_cell_is_repeated():
 
 def test_a_noisy_leader_is_repeated_once_that_is_all_there_is_to_learn():
     counts = Counter(k for k, _ in campaign(30, noise=2))
-    assert counts[5] >= 12
+    assert counts[5] >= 9  # three times in each context
+    assert counts[5] + counts[4] >= 16
 
 
 def test_a_context_in_which_runs_fail_is_not_chosen():
