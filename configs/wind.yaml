@@ -8,4 +8,4 @@ initial: 48
 steps: 500
 seeds: 8
 refit_every: 24
-checkpoint_every: 50
+checkpoint_every: 250

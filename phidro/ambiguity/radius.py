@@ -149,6 +149,14 @@ def as_radius_rule(spec: float | str | RadiusRule) -> RadiusRule:
     )
 
 
+def check_rule(rule: RadiusRule, divergence: Divergence) -> None:
+    """Refuse a rule that no data could make right for a divergence."""
+    if isinstance(rule, ConstantRadius):
+        check_radius(rule.radius, divergence)
+    elif isinstance(rule, _Covering) and isinstance(divergence, CVaR):
+        _check_simulable(rule, divergence)
+
+
 def _as_number(spec: object) -> float | None:
     """Text counts too, since YAML reads 1e-3 as text."""
     try:

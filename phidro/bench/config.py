@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
 from phidro.ambiguity import CoverDistribution, CoverValue, as_radius_rule
+from phidro.ambiguity.radius import check_rule
 from phidro.divergences import as_divergence, check_radius
 from phidro.documents import Document
 from phidro.study.optimizer import MAX_BATCH
@@ -126,8 +127,12 @@ class Config(Document):
             raise ValueError("a covering radius needs a sample behind the reference; set 'reference: observed'")
         if self.choose_context and self.reference != "known":
             raise ValueError("choose_context needs 'reference: known'")
-        for config in map(self.of, problems):
+        for problem in problems:
+            config = self.of(problem)
             check_radius(config.evaluation_ball[1], as_divergence(config.evaluation_ball[0]))
+            for method in (method for method in self.methods if problem in (method.problems or problems)):
+                rule = as_radius_rule(config.radius if method.radius is None else method.radius)
+                check_rule(rule, as_divergence(method.divergence or config.divergence))
         return self
 
     def of(self, problem: str) -> Self:

@@ -21,6 +21,7 @@ _ALTERNATIONS = 3
 _DISCRETE_STEPS = 20
 _CONSIDERED = 512  # the best raw samples; the others could hardly start a winning search
 _NEIGHBOURS = 6
+_TRIALS = 8  # of a line search; one that needs more has met a jump in the score, as under cvar
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class Region:
             bounds=optimize.Bounds(*(self.bounds - start)[:, free] / units[free]),
             constraints=constraints,
             options={"maxiter": self.steps, "ftol": self.tolerance}
-            | ({} if constraints else {"maxfun": 2 * self.steps}),
+            | ({} if constraints else {"maxfun": 2 * self.steps, "maxls": _TRIALS}),
         )
         point = moved(found.x)
         for bound in self.bounds:  # adding a move can miss a bound by a rounding

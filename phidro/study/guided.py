@@ -16,6 +16,7 @@ from phidro.memory import map_blocks
 from phidro.space import Score
 from phidro.study.belief import Belief
 from phidro.study.history import ROUNDING
+from phidro.study.recommendation import APART
 from phidro.study.rules import Pick, Unfinished
 
 # One result seldom unseats a leader, though a few together would. So each is scored as if it were this many alike.
@@ -109,12 +110,13 @@ class Bounded(Guided):
 class LookAhead(Bounded):
     """The default where contexts are chosen. Every other experiment is the (x, c) that best tells the leaders apart.
 
-    The bound's turns find new contenders, which a look-ahead among the known ones would miss.
+    The bound's turns find new contenders, which a look-ahead among the known ones would miss. A turn on which the
+    bound offers only the leader again would say little about where its peak lies, so that goes to the look-ahead too.
     """
 
     def rank(self, crowded: list[Tensor]) -> Tensor:
         if not self._looks_ahead:
-            return super().rank(crowded)
+            return self._hopefuls
         decisions = self._contest.decisions[: self.gp.n_experiments // len(self._options)]
         gains = self._gains(decisions)
         if self.belief.failures is not None:
@@ -127,9 +129,12 @@ class LookAhead(Bounded):
     def _context_scores(self, x: Tensor) -> Tensor:
         return self._of_options(self._gains(x[None])[0]) if self._looks_ahead else super()._context_scores(x)
 
-    @property
+    @cached_property
     def _looks_ahead(self) -> bool:
-        return len(self.belief.points) % 2 == 0
+        if len(self.belief.points) % 2 == 0:
+            return True
+        domain = self.belief.domain
+        return not domain.is_enumerated and bool((self._hopefuls[0] - self._contest.decisions[0]).abs().max() < APART)
 
     @cached_property
     def _hopefuls(self) -> Tensor:

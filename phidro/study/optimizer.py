@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from phidro.ambiguity import AmbiguitySet, CoverDistribution, PhiBall, as_radius_rule
-from phidro.ambiguity.radius import ConstantRadius, RadiusRule
-from phidro.divergences import Divergence, as_divergence, check_radius
+from phidro.ambiguity.radius import RadiusRule, check_rule
+from phidro.divergences import Divergence, as_divergence
 from phidro.seeding import derive_seed, seeded
 from phidro.space import ConstrainedDomain, Domain, LinearConstraint, Parameter, Row, Space
 from phidro.study.belief import Belief, Results, inputs_of
@@ -93,6 +93,7 @@ class Optimizer:
         self._decisions, self._contexts, self._outcome = Space(parameters), Space(contexts), outcome
         self._domain = ConstrainedDomain(self._decisions, constraints) if constraints else Domain(self._decisions)
         self._divergence, self._radius = as_divergence(divergence), as_radius_rule(radius)
+        check_rule(self._radius, self._divergence)
         self._reference = Reference(reference, self._contexts, n_contexts, int(seed))
         if observed and isinstance(self._radius, CoverDistribution) and self._contexts.size == math.inf:
             raise ValueError(
@@ -105,8 +106,6 @@ class Optimizer:
         self._maximize, self._refit_every = maximize, refit_every
         self._history = Ledger(self._decisions, self._contexts, outcome, choose_context)
         self._kept: list[tuple[list[Row], Results]] = []  # the latest results, and those that they were fitted on
-        if isinstance(self._radius, ConstantRadius):
-            check_radius(self._radius.radius, self._divergence)
         if not observed:
             _ = self.radius  # a rule that does not suit the reference says so before any experiment is run
 

@@ -53,7 +53,12 @@ def test_a_short_twin_of_each_shipped_config_runs(name, tmp_path):
     problem = config.problems[0]
     if problem.use in MEASURED:
         skip_without_data(problem.use)
-    short = {"problems": [problem], "seeds": [0], "steps": 2, "contexts": min(config.contexts, 32)}
+    short = {
+        "problems": [problem.model_copy(update={"steps": None})],
+        "seeds": [0],
+        "steps": 2,
+        "contexts": min(config.contexts, 32),
+    }
     short["evaluation"] = config.evaluation.model_copy(update={"contexts": 64})
     short["methods"] = [method.model_copy(update={"problems": None}) for method in config.methods]
     run_config(config.model_copy(update=short), tmp_path, "cpu")

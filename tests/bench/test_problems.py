@@ -12,21 +12,24 @@ import scipy.stats
 import torch
 from scipy.special import ndtr
 
-from phidro.bench import Config, problems
+from phidro.bench import Config, measured, problems
 from phidro.bench.environment import environment_of
 from phidro.bench.runner import find_problem
 from phidro.space import Real, Space
 
 
 def skip_without_data(problem):
-    name = getattr(problems, problem.upper()).url.rpartition("/")[2]
+    file = getattr(measured, problem.upper(), None) or measured.MEASURED[problem].args[0]
+    name = file.url.rpartition("/")[2]
     if not Path(os.environ.get("PHIDRO_DATA_DIR", "no such folder"), name).exists():
         pytest.skip(f"needs {name} in PHIDRO_DATA_DIR")
 
 
-def truth_of(name, radius, contexts=1024):
+def truth_of(name, radius, contexts=1024, divergence="chi2"):
     settings = {"methods": ["mean"], "seeds": 1, "initial": 1, "steps": 1, "evaluation": {"contexts": contexts}}
-    return environment_of(find_problem(name), Config(problems=[name], radius=radius, **settings)).truth([])
+    return environment_of(
+        find_problem(name), Config(problems=[name], divergence=divergence, radius=radius, **settings)
+    ).truth([])
 
 
 @pytest.mark.parametrize(
@@ -80,6 +83,34 @@ def test_suzuki_has_its_published_robust_optimum_and_the_best_mean_falls_short()
     assert robust.values(choices)[mean.values(choices).argmax()].item() == pytest.approx(37.47, abs=0.005)
 
 
+@pytest.mark.parametrize(("name", "radius", "optimum"), [("branin_williams", 0.7, -722.663), ("f6", 0.75, -2.680)])
+def test_the_risk_problems_peak_at_their_known_optima(name, radius, optimum):
+    assert truth_of(name, radius, divergence="cvar").optimum == pytest.approx(optimum, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("amination", (240, 15)),
+        ("amination_any_additive", (12, 300)),
+        ("deoxyfluorination", (20, 37)),
+        ("borylation", (23, 33)),
+        ("borylation_above_50", (23, 33)),
+        ("arylation", (24, 64)),
+        ("amidation", (96, 10)),
+    ],
+)
+def test_each_table_gives_every_decision_the_mean_of_its_own_rows(name, shape):
+    skip_without_data(name)
+    table, truth = measured.MEASURED[name], truth_of(name, 0)
+    rows, space = table.args[0].read(), Space(truth.problem.parameters)
+    outcomes = rows["yield"] >= 50 if name.endswith("50") else rows["yield"]
+    means = rows.assign(y=outcomes).groupby(table.args[1], as_index=False)["y"].mean()
+    decisions = [dict(zip(space.parameters, levels, strict=True)) for levels in means[table.args[1]].to_numpy()]
+    assert (space.size, len(truth.ball.contexts)) == shape
+    assert truth.values(decisions).tolist() == pytest.approx(means["y"].tolist())
+
+
 @pytest.fixture
 def served(tmp_path, monkeypatch):
     """A table on a loopback server, and an empty data folder."""
@@ -90,7 +121,7 @@ def served(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         url = f"http://127.0.0.1:{server.server_port}/table.csv"
-        yield server, problems.DataFile(url, hashlib.sha256(b"a\n1\n").hexdigest())
+        yield server, measured.DataFile(url, hashlib.sha256(b"a\n1\n").hexdigest())
         server.shutdown()
 
 

@@ -1,6 +1,7 @@
 import math
 import random
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
