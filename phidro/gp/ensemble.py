@@ -39,6 +39,7 @@ _MOVE, _MOVE_OF_CELLS = 3.0, 1.25
 _DRAWS: dict = {"dtype": torch.float32, "device": "cpu"}  # so that a seed means the same whatever torch's defaults
 _WORTH_TRYING = 1.0  # nats: how far a smoothness may trail the one before it, for a rougher one to be fitted
 _LIMIT = 7.0  # of each entry of z
+_ALIKE, _ALIKE_TARGETS = 0.04, 0.2  # of each real range, and of the standard deviation of the targets
 _MOST_ROWS = 512  # to fit on; every member is conditioned on all
 
 
@@ -62,7 +63,7 @@ class Family:
 
     def mode(self, start: Tensor | None = None) -> "Mode":
         """Return the most probable hyperparameters."""
-        rows, size = _some_cells(self.points), _GENERAL + len(self.inputs) + self.points.shape[-1]
+        rows, size = self._rows_to_fit(), _GENERAL + len(self.inputs) + self.points.shape[-1]
 
         def loss(z: np.ndarray) -> tuple[float, np.ndarray]:
             value, gradient = value_and_gradient(lambda z: self.loss(z, rows), self.points.new_tensor(z))
@@ -135,6 +136,19 @@ class Family:
             terms, residual = [*terms, Term(residual * odds / (1 + odds), cell)], residual / (1 + odds)
         noise = residual + 1e-7 + 1e-10 * (a + b + c)  # which keeps the covariance positive definite in float64
         return terms, noise, Stretch(self.targets, values[5:]) if self.warped else None
+
+    def _rows_to_fit(self) -> Tensor:
+        """Of the rows that are alike in their real inputs and in their outcomes too, one is enough.
+
+        A search crowds its rows. Were all to count, the lengths would shrink to fit the least wrinkle among them, such
+        as a kink, and the model would forget what it knew of the rest of the space.
+        """
+        if self.is_discrete:
+            return _some_cells(self.points)
+        cells, real = torch.cat([self.points, self.targets[:, None]], -1), self._columns(["real"], [False, True])
+        cells[:, real], cells[:, -1] = (cells[:, real] / _ALIKE).round(), (cells[:, -1] / _ALIKE_TARGETS).round()
+        rows = torch.from_numpy(np.sort(np.unique(cells.cpu().numpy(), axis=0, return_index=True)[1])).to(cells.device)
+        return rows[_some_cells(self.points[rows])]
 
     def _columns(self, kinds: Sequence[str], sides: list[bool]) -> list[int]:
         return [i for each in self.inputs if each.kind in kinds and each.is_context in sides for i in each.columns]
