@@ -1,8 +1,9 @@
-# The comparison of Husain, Nguyen and van den Hengel (2023), with every baseline.
+# The comparison of Husain, Nguyen and van den Hengel (2023), with every baseline, and one beta for all bounds.
 # The tv and kl radii give the same worst case as the chi2 ball for values that rise evenly over the contexts.
 problems: [branin, hartmann3, hartmann6, camel]
 methods:
   - phidro
+  - average
   - pointwise
   - {name: chi2 closed form, use: closed_form}
   - {name: tv closed form, use: closed_form, divergence: tv, radius: 0.67}

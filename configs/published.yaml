@@ -1,6 +1,6 @@
 # Four problems with published results. Nothing shifts: regret is that of the true expectation.
 problems: [ackley, hartmann, modified_branin, newsvendor]
-methods: [phidro, mean]
+methods: [phidro]
 divergence: chi2
 radius: decay:2.71
 reference: observed

@@ -95,7 +95,7 @@ class Family:
         differ from the others together: ``kinship`` scales the covariance between the two groups.
         """
         terms, noise, stretch = self.parts(z)
-        for each in self.inputs:
+        for each in self.inputs if kinship < 1 else []:
             if each.kind == "levels" and (untested := [i for i in each.columns if not self.points[:, i].any()]):
                 lengths = z.new_full((len(untested),), (-2 * math.log(kinship)) ** -0.5)
                 novel = Factor(RBF, untested, lengths, pooled=True)

@@ -37,7 +37,6 @@ from phidro.study.method import Method
 from phidro.study.suspects import surprising_outcomes
 
 _ATTEMPTS = 3
-_KINSHIP = 0.9  # of untested levels in a search: one stays worth trying, however alike the tested ones are
 _MOST_ROUGH_CONTEXTS = 4096  # a rough kernel has no small basis, so its cost grows with the square of the contexts
 
 
@@ -104,7 +103,7 @@ class Results:
     def likeliest(self) -> Regression:
         """The most probable GP, warp and all, by which the default rule searches."""
         family, z = self._searched(warped=True)
-        return family.regression(z, kinship=_KINSHIP)
+        return family.regression(z, kinship=1)  # more doubt about untested levels would lure it to them
 
     @cached_property
     def model(self) -> Model:
