@@ -14,6 +14,7 @@ nav:
   - BoTorch and Ax: botorch-and-ax.md
   - Experimental design: design.md
   - Benchmarks: benchmarks.md
+  - Baselines: baselines.md
   - Running benchmarks: runner.md
   - Performance: performance.md
   - The regret bound: theory.md

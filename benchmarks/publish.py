@@ -1,4 +1,4 @@
-"""Copy the figure and the summary table of finished benchmarks into docs/benchmarks.md.
+"""Copy the figure and the summary table of finished benchmarks into docs/baselines.md.
 
 python benchmarks/publish.py results/paper results/suzuki ...
 """
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from phidro.bench import write_report
 
-PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+PAGE = Path(__file__).parents[1] / "docs" / "baselines.md"
 
 if __name__ == "__main__":
     for folder in map(Path, sys.argv[1:]):

@@ -1,6 +1,6 @@
 """Speed beside fairly tuned peers: one run, one thread, float64, warm.
 
-python benchmarks/speed.py [--device cuda] [solver] [acquisition] [nei] [release]
+python benchmarks/speed.py [--device cuda] [solver] [acquisition] [lookahead] [nei] [release]
 """
 
 import argparse
@@ -9,7 +9,7 @@ import importlib
 import torch
 from threadpoolctl import threadpool_limits
 
-PARTS = ["solver", "acquisition", "nei", "release"]
+PARTS = ["solver", "acquisition", "lookahead", "nei", "release"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

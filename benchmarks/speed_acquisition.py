@@ -64,9 +64,10 @@ def compare_steps() -> None:
     (inputs, outcomes), contexts, search = observations(100, 1), uniform(256, 1), phidro.Method()
     rows = [dict(zip("uvwcy", row, strict=True)) for row in torch.cat([inputs, outcomes], -1).tolist()]
 
-    def ask() -> None:
+    def ask(chosen: bool) -> None:
         unit, reference = phidro.Real(0, 1), [{"c": c} for c in contexts[:, 0].tolist()]
-        optimizer = phidro.Optimizer(dict.fromkeys("uvw", unit), {"c": unit}, "y", radius=0.5, reference=reference)
+        settings = {"radius": 0.5, "reference": reference, "choose_context": chosen}
+        optimizer = phidro.Optimizer(dict.fromkeys("uvw", unit), {"c": unit}, "y", **settings)
         optimizer.tell(rows)
         optimizer.ask()
 
@@ -77,10 +78,9 @@ def compare_steps() -> None:
         bounds = torch.tensor([[0.0] * 3, [1.0] * 3], dtype=torch.float64)
         optimize_acqf(MeanOfBounds(model, contexts), bounds, 1, search.num_restarts, search.raw_samples)
 
-    ours, theirs = in_turn(ask, stock_step, rounds=12)
-    print(
-        f"| a whole `ask` with the fit, 256 contexts | {1e3 * ours:.0f} | {1e3 * theirs:,.0f} | {theirs / ours:.1f} | |"
-    )
+    *times, theirs = in_turn(partial(ask, False), partial(ask, True), stock_step, rounds=8)
+    for label, ours in zip(["a whole `ask` with the fit", "the same with a look-ahead"], times, strict=True):
+        print(f"| {label}, 256 contexts | {1e3 * ours:.0f} | {1e3 * theirs:,.0f} | {theirs / ours:.1f} | |")
 
 
 def report() -> None:

@@ -14,6 +14,7 @@ RBF = math.inf  # a Matérn kernel of infinite smoothness
 
 _SMALLEST_EXPONENT = -150.0  # keeps products of kernel values clear of denormal numbers, which are very slow
 _FEW_COLUMNS = 8
+_UNRELATED = 1e6  # a frequency at which the phases of different levels have nothing to do with each other
 _RESIDUAL = 2e-15  # a few roundings of a unit diagonal, so a complete basis is as exact as the matrix itself
 
 
@@ -71,6 +72,26 @@ class Term:
         if values := [known[factor] if known else factor(left, right) for factor in self.factors if factor.columns]:
             return reduce(torch.mul, values)
         return left.new_ones(*left.shape[:-1], right.shape[-2])
+
+    def frequencies(self, d: int, n: int) -> tuple[Tensor, Tensor]:
+        """Draw n from the spectrum: their parts in the continuous and in the categorical factors, each ``(d, n)``."""
+        smooth, abrupt = self.variance.new_zeros(2, d, n)
+        for factor in self.factors:
+            frequencies = normals_like(smooth, len(factor.columns), n)
+            if factor.categorical:  # with the chance of the factor's value, a feature does not tell two levels apart
+                uniform = torch.special.ndtr(normals_like(smooth, *frequencies.shape))
+                tells_apart = uniform > (factor.lengths[:, None] ** -2 / -2).exp()
+                abrupt[factor.columns] += _UNRELATED * frequencies * tells_apart
+                continue
+            if factor.smoothness != RBF:  # a Matérn kernel's spectrum is Student's t with 2 nu degrees of freedom
+                frequencies /= normals_like(smooth, round(2 * factor.smoothness), n).square().mean(0).sqrt()
+            smooth[factor.columns] += frequencies / factor.lengths[:, None]
+        return smooth, abrupt
+
+
+def normals_like(like: Tensor, *shape: int) -> Tensor:
+    """Draw with the CPU's global generator, so that a seed means the same on every device."""
+    return torch.randn(shape, dtype=torch.float64, device="cpu").to(like)
 
 
 def terms_on(terms: Sequence[Term], columns: Sequence[int]) -> list[Term]:

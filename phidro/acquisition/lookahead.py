@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import torch
 from botorch.acquisition import AcquisitionFunction
@@ -27,7 +27,7 @@ from phidro.space import Domain, Real, Score, Space, distinct
 _HOPEFULS = 24  # the decisions with the highest bounds
 _PEAKS = 8  # the same where x is not enumerated, each apart from the others
 _NEARBY = 32  # the decisions around the leader
-_FAR = 35.0  # standard deviations; psi is below 1e-260 there
+_FAR = 25.0  # standard deviations; rivals that trail by more count as this far, so that no gain rounds to 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,8 +55,9 @@ class Contest:
     def gains(self, shifts: Tensor) -> Tensor:
         """Return the expected gain of each experiment, ``(...)``, from how it moves the values, ``(M, ...)``."""
         best, leader = self.values.max(0)
-        moves = (shifts - shifts[leader]).movedim(0, -1).abs().clamp(min=1e-150)
-        u = (best - self.values).minimum(_FAR * moves.detach()) / moves
+        rivals = torch.arange(len(self.values), device=leader.device) != leader
+        moves = (shifts[rivals] - shifts[leader]).movedim(0, -1).abs().clamp(min=1e-150)
+        u = (best - self.values[rivals]).minimum(_FAR * moves.detach()) / moves
         excess = 1 / math.sqrt(2 * math.pi) - u / 2 * torch.special.erfcx(u / math.sqrt(2))
         return (moves * excess * (u.square() / -2).exp()).sum(-1)
 
@@ -116,9 +117,15 @@ class RobustKnowledgeGradient(AcquisitionFunction):
         bounds = as_numbers(bounds).to(ball.contexts.device)
         if bounds.ndim != 2 or len(bounds) != 2 or not (bounds.isfinite().all() and (bounds[0] <= bounds[1]).all()):
             raise ValueError(f"bounds is {bounds.tolist()}; give a row of lower and a row of upper ends of x, 2 x d_x.")
-        settings = {"context_dims": context_dims, "maximize": maximize, "posterior_transform": posterior_transform}
+        settings: dict[str, Any] = {
+            "context_dims": context_dims,
+            "maximize": maximize,
+            "posterior_transform": posterior_transform,
+        }
         value = RobustPosteriorMean(model, ball, **settings)
         gp = value.route(bounds)
+        if decisions is None and torch.equal(*bounds):
+            raise ValueError("bounds allow only one decision, so none compete; use choose_context for its context.")
         if decisions is None:
             decisions = _contenders_in_box(bounds, value, RobustAverageConfidenceBound(model, ball, **settings))
         elif (decisions := as_numbers(decisions)).shape[1:] != bounds.shape[1:] or len(decisions) < 2:

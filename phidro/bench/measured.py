@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pandas as pd
@@ -77,7 +78,9 @@ def reactions(file: DataFile, decision: list[str], context: list[str], enough: f
     yields = torch.tensor(table["yield"].to_list(), dtype=torch.float64)
     outcomes = yields if enough is None else (yields >= enough).double()
     look_up = partial(_look_up, outcomes.view([kind.size for kind in (parameters | contexts).values()]))
-    return Problem(parameters, contexts, look_up, table[list(contexts)].drop_duplicates().to_dict("records"))
+    levels = product(*(kind.levels for kind in contexts.values()))
+    substrates = [dict(zip(contexts, each, strict=True)) for each in levels]
+    return Problem(parameters, contexts, look_up, substrates)
 
 
 def wind() -> Problem:

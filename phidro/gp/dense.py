@@ -15,11 +15,10 @@ from phidro.gp.base import ContextGP, Layout, constant, unwhiten, whiten
 from phidro.gp.gaussian import GaussianGP
 from phidro.gp.regression import Regression
 from phidro.gp.warp import Warp
-from phidro.kernels import RBF, Factor, Term, kernel_matrix, terms_on, value_and_slope
+from phidro.kernels import RBF, Factor, kernel_matrix, normals_like, terms_on, value_and_slope
 from phidro.memory import KnownSlopes, block_entries, require_memory
 
 _FREQUENCIES = 512  # of a path, for each term; each gives a sine and a cosine, so BoTorch's 1,024 features
-_UNRELATED = 1e6  # a frequency at which the phases of different levels have nothing to do with each other
 # Weights' deviations from their mean go through k_c in float32, at twice the speed, if the contexts are many and the
 # sum of the squared weights is small. The error is then under 1e-8 of the prior variance.
 _MANY_CONTEXTS, _DIFFUSE = 1024, 0.01
@@ -111,11 +110,13 @@ class DenseGP(GaussianGP):
         """
         regression, layout, n = self.regression, self.layout, len(self.contexts)
         require_memory(6 * _FREQUENCIES * len(self.in_x) * n, f"A path in {n:,} contexts", self.contexts.device)
-        spectra = [_spectrum(term, regression.inputs) for term in regression.terms]
-        smooth, abrupt, (of_cosine, of_sine) = (torch.cat(parts, -1) for parts in zip(*spectra, strict=True))
+        spectra = [term.frequencies(regression.inputs.shape[-1], _FREQUENCIES) for term in regression.terms]
+        smooth, abrupt = (torch.cat(parts, -1) for parts in zip(*spectra, strict=True))
+        variances = torch.cat([term.variance.expand(_FREQUENCIES) for term in regression.terms])
+        of_cosine, of_sine = normals_like(variances, 2, len(variances)) * (variances / _FREQUENCIES).sqrt()
 
         angles = regression.inputs @ (smooth + abrupt)
-        noise = regression.noise.sqrt() * _normals(regression.noise, len(angles))
+        noise = regression.noise.sqrt() * normals_like(regression.noise, len(angles))
         missed = regression.targets - angles.cos() @ of_cosine - angles.sin() @ of_sine - noise
         update = regression.solve(missed[None])[0]
 
@@ -253,24 +254,3 @@ def _joined(factor: Factor, in_x: Tensor, in_c: Tensor) -> tuple[Tensor, Tensor]
     if factor.smoothness == RBF:
         return (value := in_x * in_c), value
     return value_and_slope(in_x + in_c, factor.smoothness)
-
-
-def _spectrum(term: Term, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Draw a term's frequencies in its continuous and categorical factors, each ``(d, F)``, and 2 x F amplitudes."""
-    smooth, abrupt = inputs.new_zeros(2, inputs.shape[-1], _FREQUENCIES)
-    for factor in term.factors:
-        frequencies = _normals(inputs, len(factor.columns), _FREQUENCIES)
-        if factor.categorical:  # with the chance of the factor's value, a feature does not tell two levels apart
-            uniform = torch.special.ndtr(_normals(inputs, *frequencies.shape))
-            tells_apart = uniform > (factor.lengths[:, None] ** -2 / -2).exp()
-            abrupt[factor.columns] += _UNRELATED * frequencies * tells_apart
-            continue
-        if factor.smoothness != RBF:  # a Matérn kernel's spectrum is Student's t with 2 nu degrees of freedom
-            frequencies /= _normals(inputs, round(2 * factor.smoothness), _FREQUENCIES).square().mean(0).sqrt()
-        smooth[factor.columns] += frequencies / factor.lengths[:, None]
-    return smooth, abrupt, _normals(inputs, 2, _FREQUENCIES) * (term.variance / _FREQUENCIES).sqrt()
-
-
-def _normals(like: Tensor, *shape: int) -> Tensor:
-    """They are drawn on the CPU, so that a seed means the same on every device."""
-    return torch.randn(shape, dtype=torch.float64, device="cpu").to(like.device)

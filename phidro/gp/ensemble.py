@@ -24,7 +24,8 @@ from botorch.models.model import Model
 from torch import Tensor
 
 from phidro.gp.fit import FitError, Surprise, minimize
-from phidro.gp.regression import Regression, as_model
+from phidro.gp.fixed import as_model
+from phidro.gp.regression import Regression
 from phidro.gp.warp import Stretch, Warp
 from phidro.kernels import RBF, Factor, Term, kernel_matrix
 from phidro.memory import value_and_gradient

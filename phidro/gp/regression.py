@@ -8,7 +8,6 @@ from itertools import product
 from typing import Any, Self
 
 import torch
-from botorch import settings
 from botorch.models import MixedSingleTaskGP, SingleTaskGP
 from botorch.models.fully_bayesian import FullyBayesianSingleTaskGP, SaasFullyBayesianSingleTaskGP
 from botorch.models.kernels import CategoricalKernel
@@ -18,7 +17,6 @@ from botorch.models.transforms import Bilog, ChainedOutcomeTransform, Log, Norma
 from botorch.models.transforms.outcome import OutcomeTransform
 from botorch.utils.transforms import is_ensemble
 from gpytorch import kernels
-from gpytorch.constraints import GreaterThan
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood, GaussianLikelihood
 from gpytorch.likelihoods.noise_models import FixedGaussianNoise, HomoskedasticNoise
 from gpytorch.means import ConstantMean, ZeroMean
@@ -26,6 +24,7 @@ from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
 from phidro.gp.base import constant, extended, next_rows, unwhiten, whiten
+from phidro.gp.fixed import FixedKernel
 from phidro.kernels import RBF, Factor, Term, kernel_matrix
 from phidro.memory import block_entries, require_memory
 
@@ -101,28 +100,6 @@ class Regression:
         olds, news = (self.inputs, self.targets, self.noise), (inputs, targets, noise)
         inputs, targets, noise = (torch.cat(pair) for pair in zip(olds, news, strict=True))
         return replace(self, inputs=inputs, targets=targets, noise=noise, factor=extended(self.factor, rows))
-
-
-class FixedKernel(kernels.Kernel):
-    """A sum of terms as a GPyTorch kernel. It has nothing to fit."""
-
-    def __init__(self, terms: list[Term]) -> None:
-        super().__init__()
-        self.terms = terms
-
-    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False) -> Tensor:
-        if diag:
-            return kernel_matrix(self.terms, x1[..., None, :], x2[..., None, :])[..., 0, 0]
-        return kernel_matrix(self.terms, x1, x2)
-
-
-def as_model(terms: list[Term], inputs: Tensor, targets: Tensor, noise: Tensor) -> SingleTaskGP:
-    """Return the BoTorch model whose posterior is that of ``Regression.of``."""
-    likelihood = GaussianLikelihood(noise_constraint=GreaterThan(0.0, transform=None)).to(inputs)
-    likelihood.noise = noise
-    parts = {"likelihood": likelihood, "covar_module": FixedKernel(terms), "mean_module": ZeroMean()}
-    with settings.validate_input_scaling(False):
-        return SingleTaskGP(inputs, targets[:, None], **parts, outcome_transform=None).requires_grad_(False).eval()
 
 
 class UnrecognisedError(Exception):

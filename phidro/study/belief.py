@@ -37,7 +37,7 @@ from phidro.study.method import Method
 from phidro.study.suspects import surprising_outcomes
 
 _ATTEMPTS = 3
-_MOST_ROUGH_CONTEXTS = 4096  # a rough kernel has no small basis, so its cost grows with the square of the contexts
+MOST_ROUGH_CONTEXTS = 4096  # a rough kernel has no small basis, so its cost grows with the square of the contexts
 
 
 def inputs_of(decisions: Space, contexts: Space) -> list[Input]:
@@ -64,7 +64,7 @@ class Results:
     maximize: bool
     seed: int
     earlier: "Results | None"  # the first rows, if the method's model takes its hyperparameters from those
-    n_contexts: int  # about how many the searches will see
+    few_contexts: bool  # whether a search can afford a rough kernel
     _modes: dict[bool, list[Mode]] = field(default_factory=dict)
     _ensembles: dict[int, Committee] = field(default_factory=dict)
 
@@ -154,8 +154,8 @@ class Results:
         return surprising_outcomes(self.inputs, self.points, self.outcomes * (1 if self.maximize else -1))
 
     def _searched(self, warped: bool) -> tuple[Family, Tensor]:
-        modes, few = (self.earlier or self).modes(warped), self.n_contexts <= _MOST_ROUGH_CONTEXTS
-        mode = next(mode for mode in modes if few or mode.family.smoothness == RBF)
+        modes = (self.earlier or self).modes(warped)
+        mode = next(mode for mode in modes if self.few_contexts or mode.family.smoothness == RBF)
         return replace(mode.family, points=self.points, targets=self.targets), mode.z
 
     def _build(self, points: Tensor, targets: Tensor) -> Model:

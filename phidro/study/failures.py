@@ -58,10 +58,13 @@ class Failures:
         """The least risk of a decision that worked."""
         return self.risk(self.worked).min()
 
+    def is_safe(self, x: Tensor) -> Tensor:
+        """Return whether each decision is not clearly riskier than one that worked."""
+        return (self.risk(x.to(self.worked)) - self.least <= _LIKELY).to(x.device)
+
     def safe_first(self, x: Tensor) -> Tensor:
-        """Return decisions in their order, but for those that are clearly riskier than one that worked."""
-        excess = self.risk(x.to(self.worked)) - self.least
-        return x[(excess > _LIKELY).int().argsort(stable=True).to(x.device)]
+        """Return decisions in their order, but for those that are not safe."""
+        return x[(~self.is_safe(x)).int().argsort(stable=True)]
 
     def cautious(self, score: Score, typical: Tensor, exploring: bool) -> Score:
         """Return the score less risk * (its lead over a typical decision that worked + 1).

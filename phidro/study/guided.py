@@ -131,10 +131,11 @@ class LookAhead(Bounded):
 
     @cached_property
     def _looks_ahead(self) -> bool:
-        if len(self.belief.points) % 2 == 0:
-            return True
-        domain = self.belief.domain
-        return not domain.is_enumerated and bool((self._hopefuls[0] - self._contest.decisions[0]).abs().max() < APART)
+        its_turn = len(self.belief.points) % 2 == 0
+        if not its_turn and self.belief.domain.is_enumerated:
+            return False
+        leader, *rivals = self._contest.decisions
+        return bool(rivals) and (its_turn or bool((self._hopefuls[0] - leader).abs().max() < APART))
 
     @cached_property
     def _hopefuls(self) -> Tensor:
@@ -143,9 +144,12 @@ class LookAhead(Bounded):
     @cached_property
     def _contest(self) -> Contest:
         plain = self._in_blocks(lambda x: self.ambiguity.worst_case(self.gp.typical(x)).value)
-        value = self.belief.cautious(plain, plain, exploring=False)
-        contest = Contest.of(self.gp, self.ambiguity, contenders(self.belief.domain, self._hopefuls, value))
-        return contest if self.belief.failures is None else replace(contest, values=value.at(contest.decisions))
+        value, failures = self.belief.cautious(plain, plain, exploring=False), self.belief.failures
+        decisions = contenders(self.belief.domain, self._hopefuls, value)
+        if failures is None:
+            return Contest.of(self.gp, self.ambiguity, decisions)
+        safe = torch.cat([decisions[:1], decisions[1:][failures.is_safe(decisions[1:])]])  # the bound finds the edge
+        return replace(Contest.of(self.gp, self.ambiguity, safe), values=value.at(safe))
 
     @torch.no_grad()
     def _gains(self, decisions: Tensor) -> Tensor:

@@ -21,11 +21,11 @@ from phidro.gp import Layout, bind, fit_hyperparameters
 
 
 def default_gp(inputs: Tensor, outcomes: Tensor, d_x: int) -> Model:
-    """An RBF GP with one lengthscale per column. It departs from BoTorch's default in three ways.
+    """An RBF GP with one lengthscale per column, for a method that has a fit of its own.
 
-    The output scale is learned and the noise may be small, because near an optimum outcomes differ by far less than
-    their overall spread. The lengthscale prior has BoTorch's mode but is narrower: under the wide one, a few points
-    can pass an input off as irrelevant, and the search then never varies it again.
+    Unlike in BoTorch's default, the output scale is learned and the noise may be small, because near an optimum
+    outcomes differ by far less than their overall spread. The lengthscale prior has BoTorch's mode but is narrower:
+    under the wide one, a few points can pass an input off as irrelevant, and the search then never varies it again.
     """
     d = inputs.shape[-1]
     mode, spread = 0.2 * math.sqrt(d), 0.75
@@ -72,11 +72,12 @@ class Method:
     that are always to be maximised. They may use torch's global generator, which the loop seeds and restores.
 
     Attributes:
-        model: ``(inputs, outcomes, d_x)`` gives a GP that is not yet fitted. With the default model and fit,
-            recommendations come from an ensemble; with your own, from your model alone.
+        model: ``(inputs, outcomes, d_x)`` gives a GP that is not yet fitted. Unless you replace it or ``fit``, the loop
+            weighs several GPs that know the kind of each input, and recommends from an ensemble of them.
         fit: Sets its hyperparameters, in place.
         ambiguity: ``(ball, n_observations)`` gives the set to be robust against, from the user's ball.
         acquisition: ``(model, set)`` gives the function whose maximum is the next x. ``None`` draws x at random.
+            Unless you replace it or ``context``, the loop also looks ahead when it picks contexts.
         context: ``(model, ball, x)`` gives a score per context. If the optimizer picks contexts, it takes the best.
         criterion: ``(model, set)`` gives the function whose maximum is recommended. By default the decision with the
             best ``Recommendation.value`` is.

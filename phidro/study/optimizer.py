@@ -16,7 +16,7 @@ from phidro.ambiguity.radius import RadiusRule, check_rule
 from phidro.divergences import Divergence, as_divergence
 from phidro.seeding import derive_seed, seeded
 from phidro.space import ConstrainedDomain, Domain, LinearConstraint, Parameter, Row, Space
-from phidro.study.belief import Belief, Results, inputs_of
+from phidro.study.belief import MOST_ROUGH_CONTEXTS, Belief, Results, inputs_of
 from phidro.study.failures import Failures
 from phidro.study.guided import Bounded, Guided, LookAhead
 from phidro.study.history import Ledger, Rows
@@ -102,7 +102,6 @@ class Optimizer:
             )
         self._seed, self._choose_context, self._device = int(seed), choose_context, torch.device(device)
         self._n_initial, self._method = n_initial, method or Method()
-        self._n_contexts = n_contexts
         self._maximize, self._refit_every = maximize, refit_every
         self._history = Ledger(self._decisions, self._contexts, outcome, choose_context)
         self._kept: list[tuple[list[Row], Results]] = []  # the latest results, and those that they were fitted on
@@ -239,21 +238,26 @@ class Optimizer:
             points = failures.safe_first(points)
         return SpaceFilling(points, ball, Tallies.of(self.contexts, contexts, rows, self._device) if ball else None)
 
-    def _results(self, rows: list[Row]) -> Results:
+    def _results(self, rows: list[Row], few_contexts: bool) -> Results:
         """The hyperparameters come from the first k * floor(n / k) of n rows, whenever ``ask`` was called before."""
-        if kept := [results for its_rows, results in self._kept if its_rows == rows]:
+        if kept := [
+            results for its_rows, results in self._kept if its_rows == rows and results.few_contexts == few_contexts
+        ]:
             return kept[0]
         first = rows[: len(rows) // self._refit_every * self._refit_every or None]
-        earlier = self._results(first) if len(first) < len(rows) else None
+        earlier = self._results(first, few_contexts) if len(first) < len(rows) else None
         points = self._history.points(rows).to(self._device)
         inputs = inputs_of(self._decisions, self._contexts)
         outcomes = points.new_tensor([row[self._outcome] for row in rows])
-        results = Results(self._method, inputs, points, outcomes, self._maximize, self._seed, earlier, self._n_contexts)
+        results = Results(self._method, inputs, points, outcomes, self._maximize, self._seed, earlier, few_contexts)
         self._kept = [(rows, results), *([(first, earlier)] if earlier else [])]
         return results
 
     def _belief(self, ball: AmbiguitySet) -> Belief:
-        history, results = self._history, self._results(self._history.finished)
+        history, results = (
+            self._history,
+            self._results(self._history.finished, len(ball.contexts) <= MOST_ROUGH_CONTEXTS),
+        )
         failures = Failures.fit(results.inputs, results.points, history, ball) if history.failed else None
         return Belief(self._domain, results, ball, failures)
 

@@ -17,7 +17,7 @@ from tests.gps import make_gp, rand
 CONTEXTS = torch.linspace(0, 1, 7, dtype=torch.float64)[:, None]
 BALL = PhiBall(CONTEXTS, "chi2", 0.5, 0.1 + rand(7))
 BOX = torch.tensor([[0.0] * 3, [1.0] * 3], dtype=torch.float64)
-PAIR = torch.tensor([[0.2, 0.2], [0.21, 0.19]], dtype=torch.float64)
+PAIR = torch.tensor([[0.2, 0.2], [0.6, 0.7]], dtype=torch.float64)
 FORMS = {
     "product": lambda: make_gp(n=12, noise=0.05),
     "dense": lambda: make_gp(n=12, noise=0.05, covar_module=MaternKernel()),
@@ -44,20 +44,31 @@ def fantasies(model, decisions, point):
     return now, now + normals[:, None, None] * (high - now), (-normals.square() / 2).softmax(0)
 
 
-def gain_at_fixed_weights(model, ball, point, sign=1):
-    now, later, chances = fantasies(model, PAIR, point)
-    worst = ball.worst_case(sign * now)
-    return chances @ (sign * later * worst.weights).sum(-1).amax(-1) - worst.value.max()
+def close_pair(model, ball, sign=1):
+    """Return the two of some decisions whose robust values are nearest, and experiments with them."""
+    decisions = rand(12, 2, seed=4)
+    values, order = ball.worst_case(sign * model.posterior(grid(decisions)).mean[..., 0]).value.sort()
+    pair = decisions[order[values.diff().argmin() :][:2]]
+    return pair, grid(pair).flatten(0, 1)[::3] + 0.02
+
+
+def gains_at_fixed_weights(model, ball, pair, points, sign=1):
+    gains = []
+    for point in points:
+        now, later, chances = fantasies(model, pair, point)
+        worst = ball.worst_case(sign * now)
+        gains.append(chances @ (sign * later * worst.weights).sum(-1).amax(-1) - worst.value.max())
+    assert max(gains) > 5e-4
+    return torch.stack(gains)
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("maximize", [True, False])
-def test_two_decisions_at_fixed_weights_equal_brute_force_fantasies(form, maximize):
-    model, points = FORMS[form](), rand(5, 3, seed=1) / 2
-    acqf = RobustKnowledgeGradient(model, BALL, BOX[:, :2], maximize=maximize, decisions=PAIR)
-    expected = torch.stack([gain_at_fixed_weights(model, BALL, point, 1 if maximize else -1) for point in points])
-    assert expected.max() > 1e-3
-    torch.testing.assert_close(acqf(points[:, None]), expected, atol=1e-6, rtol=1e-4)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_two_decisions_at_fixed_weights_equal_brute_force_fantasies(form, sign):
+    pair, points = close_pair(model := FORMS[form](), BALL, sign)
+    acqf = RobustKnowledgeGradient(model, BALL, BOX[:, :2], maximize=sign > 0, decisions=pair)
+    expected = gains_at_fixed_weights(model, BALL, pair, points, sign)
+    torch.testing.assert_close(acqf(points[:, None]), expected, atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["kl", "tv", "cvar", "mmd"])
@@ -65,20 +76,19 @@ def test_any_ambiguity_set_serves(name):
     if name == "mmd":
         pytest.importorskip("cvxpy")
     ball = phidro.MMDBall(CONTEXTS, 0.2, lengthscale=0.2) if name == "mmd" else PhiBall(CONTEXTS, name, 0.4)
-    model, point = FORMS["product"](), torch.tensor([0.1, 0.4, 0.9], dtype=torch.float64)
-    actual = RobustKnowledgeGradient(model, ball, BOX[:, :2], decisions=PAIR)(point[None])
-    assert actual.item() == pytest.approx(gain_at_fixed_weights(model, ball, point).item(), rel=1e-3, abs=1e-6)
+    pair, points = close_pair(model := FORMS["product"](), ball)
+    actual = RobustKnowledgeGradient(model, ball, BOX[:, :2], decisions=pair)(points[:, None])
+    torch.testing.assert_close(actual, gains_at_fixed_weights(model, ball, pair, points), atol=1e-6, rtol=1e-3)
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_pending_experiments_count_as_turning_out_as_expected(form):
-    model, (pending, *points) = FORMS[form](), rand(3, 3, seed=1) / 2
-    acqf = RobustKnowledgeGradient(model, BALL, BOX[:, :2], decisions=PAIR, X_pending=pending[None])
-    believed, X = conditioned(model, pending, model.posterior(pending[None]).mean), torch.stack(points)[:, None]
-    expected = torch.stack([gain_at_fixed_weights(believed, BALL, point) for point in points])
-    torch.testing.assert_close(acqf(X), expected, atol=1e-6, rtol=1e-3)
+    pair, points = close_pair(model := FORMS[form](), BALL)
+    acqf, X = RobustKnowledgeGradient(model, BALL, BOX[:, :2], decisions=pair, X_pending=points[:1]), points[:, None]
+    believed = conditioned(model, points[0], model.posterior(points[:1]).mean)
+    torch.testing.assert_close(acqf(X), gains_at_fixed_weights(believed, BALL, pair, points), atol=1e-6, rtol=0)
     acqf.set_X_pending(None)
-    assert torch.equal(acqf(X), RobustKnowledgeGradient(model, BALL, BOX[:, :2], decisions=PAIR)(X))
+    torch.testing.assert_close(acqf(X), gains_at_fixed_weights(model, BALL, pair, points), atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -126,15 +136,17 @@ def test_the_rivals_include_the_decision_with_the_best_robust_mean_in_any_units(
 
 
 def test_contexts_may_be_any_columns_and_outputs_may_be_summed():
-    points, X = rand(12, 3), rand(4, 1, 3, seed=1)
+    points = rand(12, 3)
     plain, moved = make_gp(points=points, lengthscale=0.4), make_gp(points=points.roll(1, -1))
+    moved.set_train_data(targets=plain.train_targets)
     moved.covar_module.lengthscale = plain.covar_module.lengthscale.roll(1, -1)
-    expected = RobustKnowledgeGradient(plain, BALL, BOX[:, :2], decisions=PAIR)(X)
-    actual = RobustKnowledgeGradient(moved, BALL, BOX[:, :2], context_dims=[0], decisions=PAIR)(X.roll(1, -1))
+    pair, X = close_pair(plain, BALL)
+    expected = RobustKnowledgeGradient(plain, BALL, BOX[:, :2], decisions=pair)(X := X[:, None])
+    actual = RobustKnowledgeGradient(moved, BALL, BOX[:, :2], context_dims=[0], decisions=pair)(X.roll(1, -1))
     torch.testing.assert_close(actual, expected)
     first = ScalarizedPosteriorTransform(torch.tensor([1.0, 0.0], dtype=torch.float64))
     both = RobustKnowledgeGradient(
-        ModelListGP(plain, moved), BALL, BOX[:, :2], posterior_transform=first, decisions=PAIR
+        ModelListGP(plain, moved), BALL, BOX[:, :2], posterior_transform=first, decisions=pair
     )
     torch.testing.assert_close(both(X), expected)
 
@@ -169,6 +181,8 @@ def test_mistakes_are_named():
         RobustKnowledgeGradient(model, BALL, BOX)
     with pytest.raises(ValueError, match="lower and a row of upper"):
         RobustKnowledgeGradient(model, BALL, [[0, 0], [1, math.inf]])
+    with pytest.raises(ValueError, match="choose_context"):
+        RobustKnowledgeGradient(model, BALL, BOX[:1, :2].expand(2, 2))
     with pytest.raises(ValueError, match="two or more rows"):
         RobustKnowledgeGradient(model, BALL, BOX[:, :2], decisions=PAIR[:1])
     with pytest.raises(ValueError, match="Gaussian posterior"):

@@ -14,6 +14,7 @@ import scipy.stats
 import yaml
 from typer.testing import CliRunner
 
+from phidro import Optimizer
 from phidro.cli import app
 
 OWN = "tests.bench.own_parts"
@@ -132,6 +133,22 @@ def test_a_small_problem_without_noise_runs_on_after_everything_is_known(tmp_pat
     settings = {"problems": [{"name": "tiny", "use": f"{OWN}:tiny"}], "choose_context": True, "noise": 0, "steps": 8}
     assert run(tmp_path, methods=["phidro"], seeds=1, **settings).exit_code == 0
     assert results(tmp_path)["simple_regret"].iloc[-1] == 0
+
+
+def test_a_problem_may_have_settings_of_its_own(tmp_path):
+    problem, own = {"name": "own", "use": f"{OWN}:bowl"}, {"steps": 2, "radius": 1, "noise": 0.1, "initial": 3}
+    assert run(tmp_path / "both", problems=[problem | own, *SETTINGS["problems"]], seeds=1).exit_code == 0
+    assert run(tmp_path / "alone", problems=[problem], seeds=1, **own).exit_code == 0
+    both = results(tmp_path / "both").drop(columns="seconds")
+    assert both.groupby("problem")["step"].max().to_dict() == {"007": 4, "own": 2}
+    assert both[both["problem"] == "own"].equals(results(tmp_path / "alone").drop(columns="seconds"))
+
+
+def test_a_batch_is_asked_for_before_any_of_its_results_is_known(tmp_path, monkeypatch):
+    calls, ask = [], Optimizer.ask
+    monkeypatch.setattr(Optimizer, "ask", lambda self, n: calls.append((len(self.history), n)) or ask(self, n))
+    assert run(tmp_path, methods=[{"name": "plates", "use": "phidro", "batch": 3}], steps=7, seeds=1).exit_code == 0
+    assert calls[6:] == [(6, 3), (9, 3), (12, 1)]
 
 
 def test_runs_of_another_version_are_reported_but_never_mixed_with_new_ones(tmp_path):

@@ -1,9 +1,15 @@
+import math
+
 import pytest
 import scipy.integrate
 import scipy.stats
 import torch
+from botorch.sampling.pathwise import draw_matheron_paths, gen_kernel_features
 
-from phidro.gp import Family, Input, Layout, bind_members
+from phidro import PhiBall
+from phidro.acquisition.analytic import average_bound
+from phidro.acquisition.lookahead import Contest
+from phidro.gp import Family, Input, Layout, bind, bind_members, fit_modes
 from phidro.gp.warp import Stretch, Warp
 from phidro.kernels import kernel_matrix
 from tests.gps import outcome, rand
@@ -59,3 +65,61 @@ def test_a_warped_members_means_are_those_of_its_samples():
     mean, variance = gp.marginals(x)
     assert ((samples.mean(1) - mean).abs() < 0.03 * variance.sqrt()).all()
     torch.testing.assert_close(samples.var(1), variance, rtol=0.1, atol=0)
+
+
+def test_the_botorch_model_of_a_family_has_its_posterior():
+    inputs = [Input("levels", [0, 1], False), *(Input("real", [i], i == 3) for i in (2, 3))]
+    points = torch.cat([torch.eye(2).double()[(rand(33, seed=1) * 2).long()], rand(33, 2)], -1)
+    family = Family(inputs, points[:30], standardised(outcome(points[:30, 1:])[:, 0]))
+    z = family.mode().z
+    posterior = family.model(z).posterior(Layout.of(points[30:, :3], points[:5, 3:]).join(points[30:, :3]))
+    gp = bind_members([family.regression(z)], Layout.of(points[30:, :3], points[:5, 3:]))
+    for ours, theirs in zip(gp.marginals(points[30:, :3]), (posterior.mean, posterior.variance), strict=True):
+        torch.testing.assert_close(ours, theirs[..., 0], atol=1e-7, rtol=0)
+    assert type(bind(family.model(z), gp.layout)) is type(gp)
+    torch.manual_seed(0)
+    model = family.model(z)
+    features = gen_kernel_features(model.covar_module, num_inputs=4, num_outputs=80_000)(points)
+    kernel = model.covar_module(points).to_dense()
+    torch.testing.assert_close(features @ features.T, kernel, atol=0.03 * kernel.max().item(), rtol=0)
+    paths = draw_matheron_paths(model, torch.Size([64]))(points[:30])
+    torch.testing.assert_close(paths.mean(0), model.posterior(points[:30]).mean[:, 0], atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize(("shape", "rough"), [(lambda t: (3 * t).sin(), False), (lambda t: (t - 0.5).abs(), True)])
+def test_the_evidence_chooses_a_rough_kernel_for_a_kink_and_a_smooth_one_for_a_wave(shape, rough):
+    points = rand(80, 2)
+    [best, *_] = fit_modes(INPUTS, points, standardised(shape(points[:, 0]) + 0.1 * points[:, 1]), warped=True)
+    assert (best.family.smoothness < math.inf) == rough
+
+
+def test_rows_that_crowd_along_a_kink_leave_the_far_losses_known():
+    points = torch.cat([rand(40, 2), rand(300, 2, seed=1) ** 3 * tensor([0.03, 0.3])])
+    x, c = points.T
+    revenue = 0.1 * (c - x).clamp(min=0) + x.minimum(c) - 5 * (x - c).clamp(min=0)
+    [best, *_] = fit_modes(INPUTS, points, standardised(revenue), warped=True)
+    line = torch.linspace(0.3, 1, 15, dtype=torch.float64)[:, None]
+    gp = bind_members([best.family.regression(best.z)], Layout.of(line, points[40:70, 1:]))
+    bounds = average_bound(gp, PhiBall(gp.layout.contexts, "chi2", 1), line) * revenue.std() + revenue.mean()
+    assert bounds.max() < -0.5  # the truth is below -1
+
+
+def test_replicates_that_differ_still_show_the_noise():
+    points, noise = rand(8, 2).repeat(12, 1), 0.2 * torch.special.ndtri(rand(96, seed=1))
+    values = outcome(points)[:, 0] + noise
+    [best, *_] = fit_modes(INPUTS, points, standardised(values), warped=False)
+    assert (best.family.parts(best.z)[1].sqrt() * values.std()).item() == pytest.approx(0.2, rel=0.35)
+
+
+def test_a_look_ahead_under_a_warp_moves_the_values_about_as_real_results_do():
+    points, x = rand(25, 2), tensor([[0.3], [0.7]])
+    family = Family(INPUTS, points, standardised((2 * outcome(points)[:, 0]).exp()), warped=True)
+    ball, z = PhiBall(rand(6, 1, seed=1), "chi2", 0.5), tensor([0, 0, 0, -1, 0, 3, 0, -1.5, -1.5, 0, 0])
+    gp = bind_members([family.regression(z)], Layout.of(x, ball.contexts))
+    (latent, _), contest, point = gp.unwarped, Contest.of(gp, ball, x), tensor([[0.35, 0.8]])
+    step, ends = latent.variance_of_result(point).sqrt(), []
+    for sign in (1, -1):
+        moved = latent.condition(point, latent.regression.mean(point) + sign * step)
+        ends.append(ball.worst_case(gp.unwarped[1](moved.mean(x))).value)
+    torch.testing.assert_close(contest.shifts_at(point)[:, 0], (ends[0] - ends[1]) / 2, rtol=0.1, atol=1e-3)
+    assert contest.shifts_at(point).abs().max() > 0.01

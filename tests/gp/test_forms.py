@@ -212,3 +212,16 @@ def test_work_that_cannot_fit_is_refused_with_its_size():
         huge(rand(1, 1, 2))
     with pytest.raises(MemoryError, match=r"needs 8,000\.0 GB"):
         phidro.worst_case(rand(1, 1).expand(10**6, 10**6), "kl", 0.5)
+
+
+@pytest.mark.parametrize("name", ["default", "short", "matern_5/2", "warp"])
+@pytest.mark.parametrize("own", [True, False], ids=["its own contexts", "others"])
+def test_shifts_are_covariances_over_the_deviation_of_a_result(name, own):
+    model, x, decisions, weights = MODELS[name][1](), rand(2, 2, seed=1), rand(3, 2, seed=2), rand(2, 150, seed=3) / 75
+    contexts, layout = CONTEXTS if own else rand(4, 1, seed=4), Layout.of(x, CONTEXTS)
+    points = Layout.of(x, contexts).join(decisions).flatten(0, 1)
+    joint = model.posterior(torch.cat([layout.join(x).flatten(0, 1), points])).distribution.covariance_matrix
+    covariance = (weights[..., None] * joint[:300, 300:].view(2, 150, -1)).sum(1)
+    expected = covariance / model.posterior(points, observation_noise=True).variance[:, 0].sqrt()
+    actual = bind(model, layout).shifts(x, weights, decisions, contexts)
+    torch.testing.assert_close(actual.flatten(1), expected, atol=1e-7, rtol=0)

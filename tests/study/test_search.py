@@ -1,11 +1,15 @@
 """Where ``ask`` spends experiments."""
 
+import math
 import random
 from collections import Counter
 
 import pytest
+from botorch.models import SingleTaskGP
 
+import phidro
 from phidro import Categorical, Optimizer, Real
+from phidro.acquisition.lookahead import Contest
 from tests.study.test_optimizer import LEVELS, make
 
 LOTS = {"c": Categorical(["a", "b"])}
@@ -75,3 +79,70 @@ def test_a_context_in_which_runs_fail_is_not_chosen():
     rows = [{"x": x / 4, **context} for x in range(5) for context in LEVELS]
     optimizer.tell([row | {"y": "failed" if row["c"] == 1 else row["x"] * (1 - row["x"])} for row in rows])
     assert all(row["c"] < 1 for row in optimizer.ask(6))
+
+
+def two_close_rivals(**options):
+    """0 and 1 are near the same, and only context 2 has not told them apart. Context 0 is the least known overall."""
+    reference = [({"c": c}, 0.01 if c == 0 else 1) for c in range(4)]
+    levels = [{name: Categorical(range(n))} for name, n in [("k", 5), ("c", 4)]]
+    optimizer = Optimizer(*levels, "y", radius=0.1, reference=reference, choose_context=True, **options)
+    cells = [(k, c) for k in range(5) for c in (1, 2, 3) if k > 1 or c != 2] + [(4, 1)]
+    optimizer.tell([{"k": k, "c": c, "y": [10, 10, 2, 1, 0][k] + math.sin(7 * k * c + c)} for k, c in cells])
+    return optimizer
+
+
+def test_the_default_runs_the_cells_that_decide_between_the_leaders():
+    assert {(row["k"], row["c"]) for row in two_close_rivals().ask(2)} == {(0, 2), (1, 2)}
+
+
+@pytest.mark.parametrize(
+    ("parts", "looks_ahead"),
+    [
+        ({}, True),
+        ({"model": lambda inputs, outcomes, d_x: SingleTaskGP(inputs, outcomes)}, True),
+        ({"acquisition": phidro.RobustAverageConfidenceBound}, False),
+        ({"context": lambda model, ball, x: ball.weights}, False),
+    ],
+)
+def test_a_method_with_its_own_acquisition_or_context_never_looks_ahead(parts, looks_ahead, monkeypatch):
+    calls, gains = [], Contest.gains
+    monkeypatch.setattr(Contest, "gains", lambda *arguments: calls.append(1) or gains(*arguments))
+    two_close_rivals(method=phidro.Method(**parts)).ask(2)
+    assert bool(calls) == looks_ahead
+
+
+def test_a_look_ahead_keeps_the_constraints_and_finds_the_best_mixture():
+    parameters = {name: Real(0, 1) for name in "uvw"} | {"k": Categorical(["a", "b"])}
+    whole = phidro.LinearConstraint(dict.fromkeys("uvw", 1), equals=1)
+    optimizer = make(parameters=parameters, constraints=[whole], reference=LEVELS, choose_context=True, refit_every=4)
+    for _ in range(8):
+        rows = optimizer.ask(4)
+        assert [row["u"] + row["v"] + row["w"] for row in rows] == pytest.approx([1] * 4, abs=1e-9)
+        optimizer.tell([r | {"y": r["c"] - (r["u"] - 0.5) ** 2 - (r["v"] - 0.2) ** 2 - (r["k"] == "a")} for r in rows])
+    best = optimizer.recommend().parameters
+    assert (best["k"], best["u"], best["v"]) == ("b", pytest.approx(0.5, abs=0.05), pytest.approx(0.2, abs=0.05))
+
+
+@pytest.mark.parametrize("levels", [["A", "B"], ["A"]])
+def test_with_no_rival_in_sight_experiments_still_go_to_contexts_that_matter(levels):
+    draw, reference = random.Random(0), [({"c": c / 39}, 1 if c >= 20 else 1e-6) for c in range(40)]
+    optimizer = make(parameters={"k": Categorical(levels)}, reference=reference, choose_context=True, radius=0.1)
+    rows = [{"k": k, "c": c / 39} for k in levels for c in range(0, 40, 3)]
+    optimizer.tell(
+        [row | {"y": 100 * (row["k"] == "A") + math.sin(9 * row["c"]) + draw.gauss(0, 0.05)} for row in rows]
+    )
+    assert all(row["c"] > 0.45 for row in optimizer.ask(6))
+
+
+def test_a_look_ahead_stays_out_of_a_region_that_is_known_to_fail():
+    optimizer = make(reference=LEVELS, choose_context=True)
+    rows = [{"x": i / 10, "c": i % 5 / 4} for i in range(11)]
+    optimizer.tell([row | {"y": "failed" if row["x"] > 0.6 else row["x"] * (1 + row["c"])} for row in rows])
+    assert max(row["x"] for row in optimizer.ask(12)) < 0.7
+
+
+def test_a_long_list_of_contexts_is_searched_without_their_whole_covariance(monkeypatch):
+    monkeypatch.setattr("phidro.gp.dense.DenseGP._context_covariance", None)
+    draw, optimizer = random.Random(0), make(reference=[{"c": c / 5000} for c in range(5000)])
+    optimizer.tell([{"x": (x := draw.random()), "c": (c := draw.random()), "y": c - abs(x - 0.4)} for _ in range(60)])
+    assert optimizer.ask()[0]["x"] == pytest.approx(0.4, abs=0.05)
