@@ -22,3 +22,4 @@ initial: 10
 steps: 70
 seeds: 10
 refit_every: 3
+checkpoint_every: 35
