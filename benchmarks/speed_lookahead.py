@@ -1,10 +1,12 @@
 """A look-ahead step beside the rhoKG of BoTorch's risk-averse tutorial, and how good the choice of each is."""
 
+import math
 import statistics
 import time
 import warnings
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from botorch.acquisition import qMultiFidelityKnowledgeGradient
 from botorch.acquisition.risk_measures import CVaR
@@ -22,7 +24,7 @@ from phidro.gp import Layout, bind
 
 BOX = torch.tensor([[0.0, 0.0], [1.0, 1.0]], dtype=torch.float64)
 SEARCH = {"q": 1, "num_restarts": 10, "raw_samples": 128}  # the tutorial's, as are the function and CVaR at 0.7
-CASES = [(8, 16, 10), (40, 16, 5), (40, 64, 2)]  # rows, contexts and seeds
+CASES = [(8, 16, 10), (24, 16, 10)]  # rows, contexts and seeds
 
 
 def models(rows: int, contexts: Tensor, seed: int) -> tuple[SingleTaskGP, SingleTaskGP]:
@@ -47,14 +49,15 @@ def theirs(model: SingleTaskGP, ball: phidro.PhiBall) -> Tensor:
 
 @torch.no_grad()
 def true_gains(model: SingleTaskGP, ball: phidro.PhiBall, points: Tensor) -> Tensor:
-    """Return how far the best worst case of the posterior mean rises on average, solved anew for 65 results."""
+    """Return by how much the best decision then beats today's leader, with worst cases solved anew for 65 results."""
     decisions, n = torch.linspace(0, 1, 101, dtype=torch.float64)[:, None], len(ball.contexts)
     gp, normals = bind(model, Layout.of(decisions, ball.contexts)), torch.linspace(-4, 4, 65, dtype=torch.float64)
     each_context = torch.eye(n, dtype=torch.float64).repeat(101, 1)
     shifts = gp.shifts_at(decisions.repeat_interleave(n, 0), each_context, points).T.view(len(points), 101, n)
     now, chances = gp.mean(decisions), (-normals.square() / 2).softmax(0)
-    later = [chances @ ball.worst_case(now + normals[:, None, None] * shift).value.amax(-1) for shift in shifts]
-    return torch.stack(later) - ball.worst_case(now).value.max()
+    leader = ball.worst_case(now).value.argmax()
+    later = torch.stack([ball.worst_case(now + normals[:, None, None] * shift).value for shift in shifts])
+    return (later.amax(-1) - later[..., leader]) @ chances
 
 
 def timed(step: Callable[..., Tensor], *arguments: object) -> tuple[float, Tensor]:
@@ -71,7 +74,8 @@ def compare(rows: int, n: int, seed: int) -> list[float]:
     times, points = zip(timed(ours, plain, ball), timed(theirs, appending, ball), strict=True)
     grid = torch.cartesian_prod(*[torch.linspace(0, 1, 11, dtype=torch.float64)] * 2)
     gains = true_gains(plain, ball, torch.cat([*points, grid]))
-    return [*times, *(gain.item() / gains.max().item() for gain in (gains[0], gains[1], gains[2:].mean()))]
+    best = gains.max().item() if gains.max() > 1e-6 else math.nan  # no single result may be able to gain
+    return [*times, *(gain.item() / best for gain in (gains[0], gains[1], gains[2:].mean()))]
 
 
 def report() -> None:
@@ -83,5 +87,5 @@ def report() -> None:
     for rows, n, seeds in CASES:
         ours_s, theirs_s, *shares = zip(*(compare(rows, n, seed) for seed in range(seeds)), strict=True)
         quick, slow = statistics.median(ours_s), statistics.median(theirs_s)
-        means = " | ".join(f"{statistics.mean(each):.2f}" for each in shares)
+        means = " | ".join(f"{np.nanmean(each):.2f}" for each in shares)
         print(f"| {rows} | {n} | {seeds} | {quick:.2f} | {slow:.1f} | {slow / quick:.0f} | {means} |", flush=True)

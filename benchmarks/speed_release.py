@@ -21,11 +21,10 @@ import pandas as pd
 from timing import limit_memory, peak_gigabytes
 
 import phidro
-from phidro import Categorical, Method, Optimizer, Real
+from phidro import Categorical, Optimizer, Real
 
 ROOT = Path(__file__).resolve().parents[1]
 RELEASE = ROOT.parent / "phidro-0.1.0"
-ONE_GP = Method(model=lambda *data: Method().model(*data), criterion=phidro.RobustPosteriorMean)  # as 0.1.0 recommends
 PATIENCE = 400  # seconds
 DIVERGENCES = ["chi2", "kl", "tv", "reverse_kl", "hellinger", "neyman_chi2", "cressie_read:3"]
 
@@ -66,14 +65,14 @@ def sites(declared: int, divergence: str) -> Optimizer:
     return told(optimizer, waves, 100, seen=20)
 
 
-def aminations(method: Method | None = None) -> Optimizer:
+def aminations() -> Optimizer:
     """All 3,600 measured yields, and 400 of them again with noise, as replicates."""
     table = pd.read_csv(Path(os.environ["PHIDRO_DATA_DIR"], "cn-processed.csv"))
     again, chance = table.sample(400, random_state=0), random.Random(0)
     table = pd.concat([table, again.assign(**{"yield": [y + chance.gauss(0, 5) for y in again["yield"]]})])
     *decisions, context = ["base_name", "ligand_name", "additive_id", "substrate_id"]
     kinds = [{name: Categorical(sorted(table[name].unique())) for name in names} for names in (decisions, [context])]
-    optimizer = Optimizer(*kinds, "yield", radius=0.5, method=method)
+    optimizer = Optimizer(*kinds, "yield", radius=0.5)
     optimizer.tell(table)
     return optimizer
 
@@ -81,7 +80,6 @@ def aminations(method: Method | None = None) -> Optimizer:
 CASES: dict[str, tuple[Callable[[], Optimizer], Callable[[Optimizer], object]]] = {
     "ask(24), 2,000 rows": (partial(reals, 2000), lambda optimizer: optimizer.ask(24)[0]),
     "recommend, 4,000 rows of 4 categories": (aminations, lambda optimizer: optimizer.recommend().parameters),
-    "the same from one GP": (partial(aminations, ONE_GP), lambda optimizer: optimizer.recommend().parameters),
     "ask, 500 rows of 30 categories": (categories, lambda optimizer: len(optimizer.ask())),
     "ask, 20 sites seen of 200": (partial(sites, 200, "chi2"), Optimizer.ask),
     "recommend, 20 sites seen of 200": (partial(sites, 200, "chi2"), lambda optimizer: optimizer.recommend().value),

@@ -104,8 +104,8 @@ def test_its_choice_gains_most_of_what_the_best_does_when_the_worst_case_is_solv
         points, true = grid(decisions).flatten(0, 1), []
         for point in points:
             now, later, chances = fantasies(model, decisions, point)
-            best_later = BALL.worst_case(later[::20]).value.amax(-1)
-            true.append(20 * chances[::20] @ best_later - BALL.worst_case(now).value.max())
+            values, leader = BALL.worst_case(later[::20]).value, BALL.worst_case(now).value.argmax()
+            true.append(chances[::20] @ (values.amax(-1) - values[:, leader]))
         scores = RobustKnowledgeGradient(model, BALL, BOX[:, :2], decisions=decisions)(points[:, None])
         shares.append(true[scores.argmax()] / max(true))
     assert sum(shares) / 4 > 0.8
