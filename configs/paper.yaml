@@ -20,6 +20,6 @@ radius: 1
 noise: 0.01
 initial: 10
 steps: 70
-seeds: 6
+seeds: [0, 1, 4, 5]
 refit_every: 3
 checkpoint_every: 35

@@ -27,6 +27,7 @@ from phidro.space import Domain, Real, Score, Space, distinct
 _HOPEFULS = 24  # the decisions with the highest bounds
 _PEAKS = 8  # the same where x is not enumerated, each apart from the others
 _NEARBY = 32  # the decisions around the leader
+_OVERLOOKED = 100  # a ratio of variances
 _FAR = 25.0  # standard deviations; rivals that trail by more count as this far, so that no gain rounds to 0
 
 
@@ -41,10 +42,17 @@ class Contest:
 
     @classmethod
     @torch.no_grad()
-    def of(cls, gp: ContextGP, ball: AmbiguitySet, decisions: Tensor, maximize: bool = True) -> Self:
-        """Hold the worst case of the predictions. A warp is taken to be a line over the likely values of an average."""
+    def of(
+        cls, gp: ContextGP, ball: AmbiguitySet, decisions: Tensor, maximize: bool = True, wary: bool = False
+    ) -> Self:
+        """Hold the worst case of the predictions or, if ``wary``, of outcomes two standard deviations worse.
+
+        A warp is taken to be a line over the likely values of an average.
+        """
         latent, outcome = gp.unwarped
         centre = latent.mean(decisions)
+        if wary:
+            centre = centre.add(standard_deviation(latent.marginals(decisions)[1]), alpha=-2 if maximize else 2)
         worst = ball.worst_case(outcome(centre) if maximize else -outcome(centre))
         weights = worst.weights
         if latent is not gp:
@@ -188,17 +196,32 @@ def choose_context(
     gp, rows = value.route(x), x.reshape(-1, 1, x.shape[-1])
     chosen = options.new_empty(len(rows), options.shape[-1])
     for i, row in enumerate(rows):
-        chosen[i] = options[information(gp, ball, row[0], options, value.maximize).argmax()]
+        chosen[i] = options[context_scores(gp, ball, row[0], options, value.maximize)[0].argmax()]
         if i + 1 < len(rows):
             gp = gp.condition(replace(gp.layout, contexts=chosen[i, None]).join(row[0]))
     return chosen.view(*x.shape[:-1], options.shape[-1])
 
 
 @torch.no_grad()
-def information(gp: ContextGP, ball: AmbiguitySet, x: Tensor, contexts: Tensor, maximize: bool = True) -> Tensor:
+def information(
+    gp: ContextGP, ball: AmbiguitySet, x: Tensor, contexts: Tensor, maximize: bool = True, wary: bool = False
+) -> Tensor:
     """Return how far an experiment at x in each of some contexts would lower the variance of its robust value."""
-    contest = Contest.of(gp, ball, x[None], maximize)
+    contest = Contest.of(gp, ball, x[None], maximize, wary)
     return torch.cat([contest.shifts(x[None], block)[0, 0] for block in contexts.split(512)]).square()
+
+
+def context_scores(
+    gp: ContextGP, ball: AmbiguitySet, x: Tensor, contexts: Tensor, maximize: bool = True
+) -> tuple[Tensor, bool]:
+    """Return the information in each context, and whether the predictions' own worst case overlooks some.
+
+    A context that is wrongly predicted to be good has no weight, and so would never be run. That shows once the
+    contexts with weight are far better known than those that a wary adversary would take.
+    """
+    plain, wary = (information(gp, ball, x, contexts, maximize, wary) for wary in (False, True))
+    overlooked = bool(wary.max() > _OVERLOOKED * plain.max())
+    return wary if overlooked else plain, overlooked
 
 
 def _contenders_in_box(bounds: Tensor, value: RobustPosteriorMean, bound: RobustAverageConfidenceBound) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from phidro.acquisition.analytic import average_bound
-from phidro.acquisition.lookahead import Contest, contenders, information
+from phidro.acquisition.lookahead import Contest, contenders, context_scores, information
 from phidro.ambiguity import AmbiguitySet
 from phidro.gp import ContextGP
 from phidro.memory import map_blocks
@@ -92,7 +92,10 @@ class Bounded(Guided):
         return self._in_blocks(partial(average_bound, self.gp, self.ambiguity))
 
     def _context_scores(self, x: Tensor) -> Tensor:
-        return self._of_options(information(self.gp, self.ambiguity, x, self.belief.ball.contexts[self._options]))
+        return self._of_options(self._about(x)[0])
+
+    def _about(self, x: Tensor) -> tuple[Tensor, bool]:
+        return context_scores(self.gp, self.ambiguity, x, self.belief.ball.contexts[self._options])
 
     def _in_blocks(self, score: Callable[[Tensor], Tensor]) -> Score:
         return Score(lambda X: map_blocks(score, X[:, 0], self.gp.block_size))
@@ -111,7 +114,8 @@ class LookAhead(Bounded):
     """The default where contexts are chosen. Every other experiment is the (x, c) that best tells the leaders apart.
 
     The bound's turns find new contenders, which a look-ahead among the known ones would miss. A turn on which the
-    bound offers only the leader again would say little about where its peak lies, so that goes to the look-ahead too.
+    bound offers only the leader again would say little about where its peak lies, so that goes to the look-ahead too,
+    unless a context has been overlooked.
     """
 
     def rank(self, crowded: list[Tensor]) -> Tensor:
@@ -135,7 +139,9 @@ class LookAhead(Bounded):
         if not its_turn and self.belief.domain.is_enumerated:
             return False
         leader, *rivals = self._contest.decisions
-        return bool(rivals) and (its_turn or bool((self._hopefuls[0] - leader).abs().max() < APART))
+        if its_turn or not rivals:
+            return bool(rivals)
+        return bool((self._hopefuls[0] - leader).abs().max() < APART) and not self._about(self._hopefuls[0])[1]
 
     @cached_property
     def _hopefuls(self) -> Tensor:

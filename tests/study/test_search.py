@@ -10,7 +10,7 @@ from botorch.models import SingleTaskGP
 import phidro
 from phidro import Categorical, Optimizer, Real
 from phidro.acquisition.lookahead import Contest
-from tests.study.test_optimizer import LEVELS, make
+from tests.study.test_optimizer import LEVELS, drive, make
 
 LOTS = {"c": Categorical(["a", "b"])}
 
@@ -146,3 +146,11 @@ def test_a_long_list_of_contexts_is_searched_without_their_whole_covariance(monk
     draw, optimizer = random.Random(0), make(reference=[{"c": c / 5000} for c in range(5000)])
     optimizer.tell([{"x": (x := draw.random()), "c": (c := draw.random()), "y": c - abs(x - 0.4)} for _ in range(60)])
     assert optimizer.ask()[0]["x"] == pytest.approx(0.4, abs=0.05)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_rare_context_that_first_looks_good_is_run_again(seed):
+    reference = [({"c": 0.1}, 9), ({"c": 0.9}, 1)]
+    optimizer = make(parameters={"x": Real(-0.5, 1.5)}, reference=reference, choose_context=True, seed=seed)
+    drive(optimizer, lambda row: -((row["x"] - row["c"]) ** 2), 16)
+    assert optimizer.recommend().parameters["x"] == pytest.approx(0.42, abs=0.02)  # the rare one has a share of 40%
