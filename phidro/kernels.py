@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from phidro.memory import block_entries
+
 RBF = math.inf  # a Matérn kernel of infinite smoothness
 
 _SMALLEST_EXPONENT = -150.0  # keeps products of kernel values clear of denormal numbers, which are very slow
@@ -115,16 +117,35 @@ def _factors(terms: Sequence[Term]) -> list[Factor]:
     return list(dict.fromkeys(factor for term in terms for factor in term.factors))
 
 
-def squared_distances(left: Tensor, right: Tensor) -> Tensor:
-    """Return |a - b|² between all rows: ``(..., a, d)`` and ``(..., b, d)`` give ``(..., a, b)``."""
-    if left.shape[-1] <= _FEW_COLUMNS or right.numel() == 0:
-        return torch.cdist(left, right, compute_mode="donot_use_mm_for_euclid_dist").square()
+def squared_distances(left: Tensor, right: Tensor, exact: bool = False) -> Tensor:
+    """Return |a - b|² between all rows: ``(..., a, d)`` and ``(..., b, d)`` give ``(..., a, b)``.
+
+    Equal rows of many columns are sure to give 0 only if ``exact``.
+    """
+    if exact or left.shape[-1] <= _FEW_COLUMNS or right.numel() == 0:
+        if left.is_cpu:
+            return torch.cdist(left, right, compute_mode="donot_use_mm_for_euclid_dist").square()
+        return _by_differences(left, right, lambda differences: torch.linalg.vecdot(differences, differences))
     # Expanding the square is far faster, but loses digits with the points' distance from the origin. The median of a
     # few points is an origin that an outlier does not move.
     origin = right[..., :5, :].median(-2, keepdim=True).values
     left, right = left - origin, right - origin
     products = (-2 * left) @ right.mT
     return products.add_(left.square().sum(-1)[..., None]).add_(right.square().sum(-1)[..., None, :]).clamp_(min=0)
+
+
+def largest_differences(left: Tensor, right: Tensor) -> Tensor:
+    """Return max |a - b| over the columns: ``(a, d)`` and ``(b, d)`` give ``(a, b)``."""
+    if left.is_cpu:
+        return torch.cdist(left, right, torch.inf)
+    return _by_differences(left, right, lambda differences: differences.abs().amax(-1))
+
+
+def _by_differences(left: Tensor, right: Tensor, reduction: Callable[[Tensor], Tensor]) -> Tensor:
+    """CUDA's exact ``cdist`` spends a block of threads on each pair, so plain differences are far quicker there."""
+    size = max(block_entries(left.device) // max(left.shape[:-2].numel() * right.shape[-2:].numel(), 1), 1)
+    blocks = [reduction(block[..., None, :] - right[..., None, :, :]) for block in left.split(size, -2)]
+    return blocks[0] if len(blocks) == 1 else torch.cat(blocks, -2)
 
 
 def value_and_slope(squared: Tensor, smoothness: float) -> tuple[Tensor, Tensor]:

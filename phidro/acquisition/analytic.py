@@ -4,7 +4,6 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from botorch.acquisition.analytic import AnalyticAcquisitionFunction
@@ -12,14 +11,15 @@ from botorch.acquisition.objective import PosteriorTransform
 from botorch.models.model import Model
 from botorch.utils.transforms import t_batch_mode_transform
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from phidro.ambiguity import AmbiguitySet, PhiBall
-from phidro.divergences import as_numbers, weights_derivative
+from phidro.ambiguity import AmbiguitySet, worst_weights
+from phidro.divergences import as_numbers
 from phidro.gp import ContextGP, Layout, bind
 from phidro.memory import map_blocks
 from phidro.models.posterior import check_directions
 from phidro.space import Score
+
+BETA = 1.5  # of the bound on the average
 
 
 class ContextAcquisition(AnalyticAcquisitionFunction):
@@ -121,7 +121,7 @@ class RobustAverageConfidenceBound(ContextAcquisition):
         self,
         model: Model,
         ball: AmbiguitySet,
-        beta: float = 1.5,
+        beta: float = BETA,
         context_dims: Sequence[int] | None = None,
         maximize: bool = True,
         posterior_transform: PosteriorTransform | None = None,
@@ -137,52 +137,19 @@ class RobustAverageConfidenceBound(ContextAcquisition):
 
 
 def average_bound(
-    gp: ContextGP, ball: AmbiguitySet, x: Tensor, beta: float = 1.5, maximize: bool = True, curiosity: float = 0.0
+    gp: ContextGP, ball: AmbiguitySet, x: Tensor, beta: float = BETA, maximize: bool = True, curiosity: float = 0.0
 ) -> Tensor:
     """The score of ``RobustAverageConfidenceBound``. Under a learned warp, the bound is taken first and then warped."""
     (latent, outcome), sign = gp.unwarped, 1 if maximize else -1
     centre = latent.mean(x)
     mean = outcome(centre) if maximize else -outcome(centre)
-    weights = _WorstWeights.apply(mean, ball)
+    weights = worst_weights(ball, mean)
     deviation = standard_deviation(latent.variance_of_average(x, weights))
     margin = beta**0.5 * deviation
     if latent is not gp:
         margin = (weights * (sign * outcome(centre.add(margin[:, None], alpha=sign)) - mean)).sum(-1)
     bound = (weights.detach() * mean).sum(-1) + margin
     return bound.add(deviation.log(), alpha=curiosity) if curiosity else bound
-
-
-class _WorstWeights(torch.autograd.Function):
-    """The adversary's q, differentiable in the values.
-
-    q is the gradient of rho, so its Jacobian is symmetric, and the product with a vector is a derivative along that
-    vector. Where no formula gives it, one more solve does, for any ambiguity set.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, ball: AmbiguitySet) -> Tensor:
-        worst = ball.worst_case(values)
-        ctx.ball, ctx.lam = ball, getattr(worst, "lam", None)
-        ctx.save_for_backward(values, worst.weights)
-        return worst.weights
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        values, weights = ctx.saved_tensors
-        if type(ball := ctx.ball) is PhiBall:
-            reference = ball.weights.to(values)
-            derivative = weights_derivative(ball.divergence, reference, values, weights, ctx.lam, upstream)
-            if derivative is not None:
-                return derivative, None
-        centred, direction = (each.double() - each.double().mean(-1, keepdim=True) for each in (values, upstream))
-        # The root of the accuracy of q, which is 1e-12 for a φ-ball in float64 and about 1e-6 otherwise.
-        share = 1e-6 if isinstance(ball, PhiBall) and weights.dtype == torch.float64 else 1e-3
-        step = share * centred.abs().amax(-1, keepdim=True) / direction.abs().amax(-1, keepdim=True)
-        usable = (step > 0) & step.isfinite()
-        step = step.where(usable, 1.0)
-        moved = ball.worst_case(centred + step * direction).weights
-        return torch.where(usable, (moved - weights) / step, 0.0).to(values.dtype), None
 
 
 def standard_deviation(variance: Tensor) -> Tensor:

@@ -1,8 +1,10 @@
 """The interface of an ambiguity set, and the φ-divergence ball."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from numbers import Integral
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -10,7 +12,7 @@ from torch.distributions import Distribution
 
 from phidro.ambiguity.quadrature import Range, discretize
 from phidro.divergences import Divergence, WorstCase, as_divergence, as_numbers, check_radius
-from phidro.divergences.solve import normalize_weights, solve_worst_case
+from phidro.divergences.solve import minimum, normalize_weights, solve_worst_case
 from phidro.seeding import seeded
 
 Matrix = Tensor | Sequence[Sequence[float]]
@@ -24,6 +26,14 @@ class Response(Protocol):
 
     @property
     def weights(self) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Reweighting:
+    """The worst expectation, ``(...)``, and its gradient: the distribution that attains it, ``(..., n_contexts)``."""
+
+    value: Tensor
+    weights: Tensor
 
 
 class AmbiguitySet(Protocol):
@@ -56,7 +66,40 @@ def reachable(ball: AmbiguitySet) -> Tensor:
     return getattr(ball, "reachable", torch.ones_like(ball.weights, dtype=torch.bool))
 
 
-class Ball:
+def worst_weights(ball: AmbiguitySet, values: Tensor) -> Tensor:
+    """Return the distribution that gives the least expectation of the values, differentiable in them."""
+    if isinstance(ball, Ball) and type(ball).__module__.startswith(__package__):  # a subclass may solve another way
+        return ball._worst_weights(values)
+    return ByDifferences.apply(values, lambda moved: ball.worst_case(moved).weights)
+
+
+class ByDifferences(torch.autograd.Function):
+    """The worst-case weights of a set that has no formula for their derivative.
+
+    They are a gradient, so their Jacobian is symmetric, and its product with a vector takes one more solve.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, solve: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.solve, weights = solve, solve(values)
+        ctx.save_for_backward(values, weights)
+        return weights
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        values, weights = (each.detach() for each in ctx.saved_tensors)
+        if not upstream.any():
+            return upstream, None
+        centred, direction = (each.double() - each.double().mean(-1, keepdim=True) for each in (values, upstream))
+        # 1e-3 is the root of the accuracy of a cone solver.
+        step = 1e-3 * centred.abs().amax(-1, keepdim=True) / direction.abs().amax(-1, keepdim=True)
+        usable = (step > 0) & step.isfinite()
+        step = step.where(usable, 1.0)
+        moved = ctx.solve((centred + step * direction).detach())
+        return torch.where(usable, (moved - weights) / step, 0.0).to(values.dtype), None
+
+
+class Ball(ABC):
     """The contexts, the reference distribution and the radius of an ambiguity set, checked and copied."""
 
     def __init__(self, contexts: Matrix, radius: float, weights: Tensor | Sequence[float] | None) -> None:
@@ -87,6 +130,24 @@ class Ball:
     def radius(self) -> float:
         """The size of the ball."""
         return self._radius
+
+    @abstractmethod
+    def worst_case(self, values: Tensor, maximize: bool = True) -> Response: ...
+
+    @abstractmethod
+    def with_radius(self, radius: float) -> Self: ...
+
+    @abstractmethod
+    def to(self, device: torch.device | str) -> Self: ...
+
+    @property
+    def reachable(self) -> Tensor:
+        """``(n_contexts,)``: whether each context can have weight in the ball."""
+        return (self._weights > 0) | (self._radius > 0)
+
+    @abstractmethod
+    def _worst_weights(self, values: Tensor) -> Tensor:
+        """See ``worst_weights``."""
 
     def _checked(self, values: Tensor) -> Tensor:
         if (values := as_numbers(values)).shape[-1:] != self._weights.shape:
@@ -161,6 +222,9 @@ class PhiBall(Ball):
         """Return the worst expectation of ``values``, ``(..., n_contexts)``; see ``phidro.worst_case``."""
         values = self._checked(values)
         return solve_worst_case(values, self._weights.to(values.device), self._divergence, self._radius, maximize)
+
+    def _worst_weights(self, values: Tensor) -> Tensor:
+        return minimum(self._checked(values), self._weights.to(values.device), self._divergence, self._radius)[1]
 
     @property
     def reachable(self) -> Tensor:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Self
 
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
-from phidro.ambiguity.ball import Ball, Matrix, PhiBall
+from phidro.ambiguity.ball import Ball, ByDifferences, Matrix, PhiBall, Reweighting
 from phidro.divergences.solve import ConvergenceError, normalize_weights
 from phidro.kernels import RBF, Factor
 
@@ -27,14 +26,6 @@ _SETTINGS: list[dict[str, bool]] = [  # Clarabel's, fastest first; its defaults 
 ]
 _TINY = np.finfo(float).tiny
 _MATCHING_DRAWS = 128  # each is used with both signs
-
-
-@dataclass(frozen=True)
-class MMDWorstCase:
-    """The worst expectation, ``(...)``, and its gradient: the distribution that attains it, ``(..., n_contexts)``."""
-
-    value: Tensor
-    weights: Tensor
 
 
 class MMDBall(Ball):
@@ -82,17 +73,20 @@ class MMDBall(Ball):
         """``(n_contexts, n_contexts)``, the matrix K."""
         return self._kernel.to(self._contexts, copy=True)
 
-    def worst_case(self, values: Tensor, maximize: bool = True) -> MMDWorstCase:
+    def worst_case(self, values: Tensor, maximize: bool = True) -> Reweighting:
         """Return the worst expectation of ``values``, ``(..., n_contexts)``. A row that is not finite gives NaN."""
         values = self._checked(values)
-        rows = values.detach().reshape(-1, len(self._weights)).cpu().double().numpy()
-        adversary = torch.from_numpy(self._program.minimize(rows if maximize else -rows)).to(values).view(values.shape)
-        return MMDWorstCase((adversary * values).sum(-1), adversary)
+        adversary = self._worst_weights(values if maximize else -values)
+        fixed = adversary.detach()
+        curvature = (adversary - fixed) * (values - values.detach()) / 2  # 0, with the Hessian of the worst case
+        return Reweighting((fixed * values + curvature).sum(-1), fixed)
 
-    @property
-    def reachable(self) -> Tensor:
-        """``(n_contexts,)``: whether each context can have weight in the ball."""
-        return (self._weights > 0) | (self._radius > 0)
+    def _worst_weights(self, values: Tensor) -> Tensor:
+        def solve(values: Tensor) -> Tensor:
+            rows = values.detach().reshape(-1, len(self._weights)).cpu().double().numpy()
+            return torch.from_numpy(self._program.minimize(rows)).to(values).view(values.shape)
+
+        return ByDifferences.apply(values, solve)
 
     def with_radius(self, radius: float) -> Self:
         """Return the ball of another size."""

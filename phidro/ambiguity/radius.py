@@ -18,6 +18,7 @@ from numbers import Integral, Real
 from typing import Protocol
 
 from phidro.ambiguity import coverage
+from phidro.ambiguity.wasserstein import Transport
 from phidro.divergences import CressieRead, Divergence, as_divergence, check_radius
 from phidro.divergences.divergence import CVaR, PowerDivergence, TotalVariation
 
@@ -155,6 +156,8 @@ def check_rule(rule: RadiusRule, divergence: Divergence) -> None:
         check_radius(rule.radius, divergence)
     elif isinstance(rule, _Covering) and isinstance(divergence, CVaR):
         _check_simulable(rule, divergence)
+    elif isinstance(rule, _Covering | PaperSchedule) and isinstance(divergence, Transport):
+        raise ValueError(Transport.NO_PHI)
 
 
 def _as_number(spec: object) -> float | None:

@@ -165,6 +165,8 @@ def as_divergence(divergence: str | Divergence) -> Divergence:
     if isinstance(divergence, str):
         if divergence in NAMED:
             return NAMED[divergence]
+        if divergence == "wasserstein":
+            raise ValueError("wasserstein depends on where the contexts lie; use a WassersteinBall, or Optimizer.")
         family, _, k = divergence.partition(":")
         if family == "cressie_read" and k.replace(".", "", 1).isdecimal():
             return CressieRead(float(k))

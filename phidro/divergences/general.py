@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from phidro.divergences.divergence import Divergence
-from phidro.divergences.rows import EPS, TINY, Solution, on_minimum, rounding_floor
+from phidro.divergences.rows import EPS, TINY, Solution, average, on_minimum, rounding_floor
 
 _LOG_SMALLEST_GAP = -69.0  # lam * radius bounds the duality gap, so lam need not go below 1e-30 / radius
 _HUGE_RATIO = 1e200  # stands for q / p outside the domain of phi*
@@ -21,22 +21,22 @@ _WIDTH = 2e-14  # relative; wide enough that both ends of a collapsed bracket ar
 _MAX_STEPS = 200  # bisection alone needs about 55
 
 
-def solve_general(gaps: Tensor, weights: Tensor, divergence: Divergence, radius: float) -> Solution:
+def solve_general(gaps: Tensor, weights: Tensor, divergence: Divergence, radius: Tensor) -> Solution:
     """Solve rows whose ball does not hold the minimum. A row has converged if its duality gap has closed."""
-    tolerance = 1e-12 * radius + rounding_floor(len(weights))
+    tolerance = 1e-12 * radius + rounding_floor(gaps.shape[-1])
 
     def slack(log_lam: Tensor) -> Tensor:
         spent = divergence._between(_balance(gaps, weights, divergence, log_lam.exp())[0], weights)
-        return torch.where((spent - radius).abs() <= tolerance, 0.0, math.log(radius) - spent.clamp(min=TINY).log())
+        return torch.where((spent - radius).abs() <= tolerance, 0.0, radius.log() - spent.clamp(min=TINY).log())
 
     # The worst case is convex in the radius and falls by at most 1, so its slope, lam, is at most 1 / radius.
-    largest = torch.full_like(gaps[:, 0], -math.log(max(radius, EPS)))
+    largest = -radius.clamp(min=EPS).log()
     bold_lam, lam = (end.exp() for end in bracket_root(slack, largest + _LOG_SMALLEST_GAP, largest))
     bold, _ = _balance(gaps, weights, divergence, bold_lam)
     safe, top = _balance(gaps, weights, divergence, lam)
     adversary = _mix(safe, bold, divergence._between(safe, weights), divergence._between(bold, weights), radius)
 
-    penalty = torch.where(weights > 0, divergence.conjugate(top[:, None] - gaps / lam[:, None]), 0.0) @ weights
+    penalty = average(divergence.conjugate(top[:, None] - gaps / lam[:, None]).where(weights > 0, 0.0), weights)
     gap = (adversary * gaps).sum(-1) - lam * (top - radius - penalty)
     closed = gap.abs() <= _GAP_TOLERANCE + 8 * lam * tolerance
     inside = divergence._between(adversary, weights) <= radius * (1 + _GAP_TOLERANCE) + 8 * tolerance
@@ -80,7 +80,7 @@ def _ratios(divergence: Divergence, s: Tensor) -> Tensor:
     return torch.where((conjugate < math.inf) & (ratios >= 0), ratios.clamp(max=_HUGE_RATIO), _HUGE_RATIO)
 
 
-def _mix(low: Tensor, high: Tensor, at_low: Tensor, at_high: Tensor, target: float) -> Tensor:
+def _mix(low: Tensor, high: Tensor, at_low: Tensor, at_high: Tensor, target: Tensor | float) -> Tensor:
     """Interpolate between two sets of weights to where a quantity, linear between them, equals the target."""
     share = torch.where(at_high > at_low, (target - at_low) / (at_high - at_low), 0.0).clamp(0, 1)
     return torch.lerp(low, high, share[:, None])

@@ -9,16 +9,19 @@ ln R is close to a line of slope 2 in ln theta, so a few steps suffice.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from phidro.divergences.divergence import CressieRead, Divergence, PowerDivergence
-from phidro.divergences.rows import TINY, Solution, on_minimum, rounding_floor
+from phidro.divergences.divergence import PowerDivergence
+from phidro.divergences.rows import TINY, Solution, average, on_minimum, rounding_floor, weights_of
 
 _MAX_STEPS = 40
 _ACTIVE_SET_PASSES = 8
+_WORTH_SORTING = 2**22  # entries; on a GPU, one sort of so many is cheaper than waiting for each pass
+_ON_MINIMUM = 1e-200  # a cut that keeps the worst contexts alone
 _WORTH_DROPPING = 2**14  # entries; below this, dropping converged rows costs more than it saves
 _RELATIVE_TOLERANCE = 1e-12  # of R; the value is then within about 1e-12 of the range
 _LOG_THETA_LIMIT = 69.0  # a tilt of 1e30 leaves a duality gap of 1e-30
@@ -34,11 +37,11 @@ class _Tilt(NamedTuple):
     converged: Tensor
 
 
-def solve_power(gaps: Tensor, weights: Tensor, divergence: PowerDivergence, radius: float) -> Solution:
+def solve_power(gaps: Tensor, weights: Tensor, divergence: PowerDivergence, radius: Tensor) -> Solution:
     """Solve rows whose ball does not hold the minimum. A row that float64 cannot resolve is marked unconverged."""
     k, radius = divergence.k, radius / divergence.scale
     order = k * (k - 1)
-    target = radius if order == 0 else math.log1p(max(order * radius, -1 + 2**-53)) / order
+    target = radius if order == 0 else (order * radius).clamp(min=-1 + 2**-53).log1p() / order
     tilt = _find_tilt(gaps, weights, k, target)
 
     adversary = tilt.ratios if k == 1 else tilt.ratios.mul_(weights)
@@ -55,41 +58,29 @@ def solve_power(gaps: Tensor, weights: Tensor, divergence: PowerDivergence, radi
     return Solution(adversary, lam / divergence.scale, b, tilt.converged)
 
 
-def solve_chi2(gaps: Tensor, weights: Tensor, divergence: PowerDivergence, radius: float) -> Solution:
-    """Solve k = 2 by an active set, which is far quicker. A row has converged if it spends exactly the radius."""
-    radius, scratch = 2 * radius / divergence.scale, gaps.square()
-    moments = [weights.sum(), gaps @ weights, scratch @ weights]
-    cut = _chi2_cut(gaps, weights, radius, scratch, moments, _ACTIVE_SET_PASSES)
-    ratios = torch.sub(cut[:, None], gaps, out=scratch).clamp_(min=0)
-    mass = ratios @ weights
-    adversary = ratios.div_(mass[:, None]) * weights
-    error = (ratios.square_() @ weights - (1 + radius)).abs_()
-    converged = error <= _RELATIVE_TOLERANCE * radius + rounding_floor(len(weights))
-    return Solution(adversary, mass / divergence.scale, cut - mass, converged)
+def solve_chi2(gaps: Tensor, weights: Tensor, divergence: PowerDivergence, radius: Tensor) -> Solution:
+    """Solve k = 2 by an active set, which is far quicker.
 
-
-def weights_derivative(
-    divergence: Divergence, reference: Tensor, values: Tensor, weights: Tensor, lam: Tensor, direction: Tensor
-) -> Tensor | None:
-    """Return how the adversary's weights change as the values move in a direction; None unless k >= 1.
-
-    q = p phi*'((b - v) / lam) moves by D / lam times a - direction, where D = p phi*'' = p (q / p)^(2 - k) / scale.
-    a is the regression of the direction on 1 and v, weighted by D, since the mass and the radius must stay spent.
+    A row has converged if it spends exactly the radius, or less with all its weight on the minimum.
     """
-    if not ((type(divergence) is PowerDivergence or type(divergence) is CressieRead) and divergence.k >= 1):
-        return None
-    curvature = (weights / reference).pow_(2 - divergence.k).mul_(reference).masked_fill_(weights == 0, 0)
-    total = curvature.sum(-1, keepdim=True)
-    values, direction = (each - (curvature * each).sum(-1, keepdim=True) / total for each in (values, direction))
-    leverage = curvature * values
-    slope = (leverage * direction).sum(-1, keepdim=True) / (leverage * values).sum(-1, keepdim=True)
-    derivative = values.mul_(slope).sub_(direction).mul_(curvature).div_(divergence.scale * lam[..., None])
-    return derivative.nan_to_num_(0.0, 0.0, 0.0)  # where lam is 0, all the weight stays on the minimum
+    radius, scratch = radius * (2 / divergence.scale), gaps.square()
+    if gaps.is_cpu or gaps.numel() > _WORTH_SORTING:
+        moments = [weights.sum(-1), average(gaps, weights), average(scratch, weights)]
+        cut = _chi2_cut(gaps, weights, radius, scratch, moments, _ACTIVE_SET_PASSES)
+    else:
+        cut = _cut_on(_active_moments(gaps, weights, radius), radius)
+    ratios = torch.sub(cut.clamp(min=_ON_MINIMUM)[:, None], gaps, out=scratch).clamp_(min=0)
+    mass = average(ratios, weights)
+    adversary = ratios.div_(mass[:, None]) * weights
+    error, spread = average(ratios.square_(), weights).sub_(1).sub_(radius), cut > 0
+    converged = error.where(~spread, error.abs()).sub_(radius, alpha=_RELATIVE_TOLERANCE)
+    mass.mul_(spread)
+    return Solution(adversary, mass / divergence.scale, cut - mass, converged <= rounding_floor(gaps.shape[-1]))
 
 
-def _find_tilt(gaps: Tensor, weights: Tensor, k: float, target: float) -> _Tilt:
+def _find_tilt(gaps: Tensor, weights: Tensor, k: float, target: Tensor) -> _Tilt:
     """Return the tilt with R = target: Newton steps inside a shrinking bracket, on the rows that still need them."""
-    tolerance = _RELATIVE_TOLERANCE * target + rounding_floor(len(weights)) / (min(abs(k * (k - 1)), 1) or 1)
+    tolerance = _RELATIVE_TOLERANCE * target + rounding_floor(gaps.shape[-1]) / (min(abs(k * (k - 1)), 1) or 1)
     ratios, scratch = torch.empty_like(gaps), torch.empty_like(gaps)  # fresh memory costs more than the arithmetic
     guess = _small_radius_tilt(gaps, weights, k, target, scratch)
     log_theta = guess.log().nan_to_num().clamp(-_LOG_THETA_LIMIT, _LOG_THETA_LIMIT)
@@ -113,42 +104,56 @@ def _find_tilt(gaps: Tensor, weights: Tensor, k: float, target: float) -> _Tilt:
         log_theta = torch.where(done, log_theta, moved)
         if 2 * len(left) <= len(gaps) and gaps.numel() > _WORTH_DROPPING and step < _MAX_STEPS:
             set_aside.append((tilt, left))
-            gaps, log_theta, lower, upper = (each.index_select(0, left) for each in (gaps, log_theta, lower, upper))
-            ratios = torch.empty_like(gaps)
+            by_row = gaps, log_theta, lower, upper, target, tolerance
+            gaps, log_theta, lower, upper, target, tolerance = (each.index_select(0, left) for each in by_row)
+            ratios, weights = torch.empty_like(gaps), weights_of(left, weights)
     for whole, left in reversed(set_aside):
         tilt = _Tilt(*(all_rows.index_copy_(0, left, rows) for all_rows, rows in zip(whole, tilt, strict=True)))
     return tilt
 
 
-def _small_radius_tilt(gaps: Tensor, weights: Tensor, k: float, target: float, scratch: Tensor) -> Tensor:
+def _small_radius_tilt(gaps: Tensor, weights: Tensor, k: float, target: Tensor, scratch: Tensor) -> Tensor:
     """Return the first guess, from R ≈ theta² Var(u) / 2 for a tilt about the mean."""
-    mean = gaps @ weights
-    variance = torch.sub(gaps, mean[:, None], out=scratch).square_() @ weights
+    mean = average(gaps, weights)
+    variance = average(torch.sub(gaps, mean[:, None], out=scratch).square_(), weights)
     theta = (2 * target / variance.clamp(min=1e-100)).sqrt()
     recentre = 1 + abs(k - 1) * theta * mean
     return theta / recentre if k > 1 else theta * recentre
 
 
-def _chi2_cut(
-    gaps: Tensor, weights: Tensor, radius: float, scratch: Tensor, moments: list[Tensor], passes: int
-) -> Tensor:
-    """Return the cut of q ∝ p (cut - u) on a set of contexts with the given E[1], E[u] and E[u²].
-
-    It has a closed form on any set. The contexts beyond it leave the set, until none does.
-    """
+def _cut_on(moments: Sequence[Tensor], radius: Tensor) -> Tensor:
+    """Return the cut of q ∝ p (cut - u) on a set of contexts with the given E[1], E[u] and E[u²]."""
     mass, first, second = moments
-    mean = first / mass
-    cut = mean + (torch.addcmul(second, first, mean, value=-1) / (mass * (mass - 1).add_(mass, alpha=radius))).sqrt_()
-    kept = torch.lt(gaps, cut[:, None], out=scratch) @ weights
-    [left] = (kept < mass - 1e-12).nonzero(as_tuple=True)
+    mean, room = first / mass, torch.addcmul(mass - 1, mass, radius).mul_(mass)
+    return torch.addcmul(second, first, mean, value=-1).div_(room).sqrt_().add_(mean)
+
+
+def _chi2_cut(
+    gaps: Tensor, weights: Tensor, radius: Tensor, scratch: Tensor, moments: list[Tensor], passes: int
+) -> Tensor:
+    """Return the cut, from the moments of a set of contexts. Those beyond it leave the set, until none does."""
+    cut = _cut_on(moments, radius)
+    kept = average(torch.le(gaps, cut[:, None], out=scratch), weights)
+    [left] = ((kept < moments[0] - 1e-12) & (kept > 0)).nonzero(as_tuple=True)
     if len(left) == 0 or passes == 0:
         return cut
-    if 2 * len(left) > len(gaps) or gaps.numel() <= _WORTH_DROPPING:
-        moments = [kept, scratch.mul_(gaps) @ weights, scratch.mul_(gaps) @ weights]
-        return _chi2_cut(gaps, weights, radius, scratch, moments, passes - 1)
-    gaps, scratch = gaps.index_select(0, left), scratch.index_select(0, left)
-    moments = [kept[left], scratch.mul_(gaps) @ weights, scratch.mul_(gaps) @ weights]
-    return cut.index_copy_(0, left, _chi2_cut(gaps, weights, radius, scratch, moments, passes - 1))
+    if dropping := 2 * len(left) <= len(gaps) and gaps.numel() > _WORTH_DROPPING:
+        gaps, radius, scratch, kept = (each.index_select(0, left) for each in (gaps, radius, scratch, kept))
+        weights = weights_of(left, weights)
+    moments = [kept, average(scratch.mul_(gaps), weights), average(scratch.mul_(gaps), weights)]
+    better = _chi2_cut(gaps, weights, radius, scratch, moments, passes - 1)
+    return cut.index_copy_(0, left, better) if dropping else better
+
+
+def _active_moments(gaps: Tensor, weights: Tensor, radius: Tensor) -> Sequence[Tensor]:
+    """Return the moments of the contexts below the cut, which are those at which a cut would overspend."""
+    u, order = gaps.sort()
+    p = weights.expand_as(gaps).gather(-1, order)
+    mass, first, second = moments = torch.stack([p, p := p * u, p * u]).cumsum(-1)
+    below = torch.addcmul(first, u, mass, value=-1)  # -E[(cut - u)+] for a cut at each context
+    squares = torch.addcmul(second, u, below + first, value=-1)
+    last = (squares >= below.square_().mul_((1 + radius)[:, None])).sum(-1, keepdim=True).sub_(1)
+    return moments.gather(-1, last.expand(3, -1, -1))[..., 0].unbind()
 
 
 def _evaluate(
@@ -170,11 +175,11 @@ def _evaluate(
         torch.clamp(base, min=1e-30, out=ratios).pow_(1 / (k - 1) - 1).mul_(base)
     else:
         torch.pow(base, 1 / (k - 1), out=ratios)
-    mass = ratios @ weights
+    mass = average(ratios, weights)
     log_mass = mass.log()
     if k == 0:
-        renyi = log_mass + base.log_() @ weights
-        return renyi, torch.square(ratios, out=scratch) @ weights / mass - mass, log_mass
-    above = base.mul_(ratios) @ weights  # E[w z]
-    below = torch.div(ratios, base.clamp_(min=TINY), out=scratch).mul_(ratios) @ weights  # E[w / z]
+        renyi = log_mass + average(base.log_(), weights)
+        return renyi, average(torch.square(ratios, out=scratch), weights) / mass - mass, log_mass
+    above = average(base.mul_(ratios), weights)  # E[w z]
+    below = average(torch.div(ratios, base.clamp_(min=TINY), out=scratch).mul_(ratios), weights)  # E[w / z]
     return (above.log() - k * log_mass) / (k * (k - 1)), (below / mass - mass / above) / (k - 1) ** 2, log_mass

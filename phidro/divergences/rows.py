@@ -1,4 +1,8 @@
-"""What the solvers share. Each takes rows of gaps, ``(rows, n_contexts)`` in float64, and returns a ``Solution``."""
+"""What the solvers share.
+
+Each takes rows of gaps, ``(rows, n_contexts)`` in float64, weights for all of them or for each, and a radius for each.
+It returns a ``Solution``.
+"""
 
 from typing import NamedTuple
 
@@ -21,6 +25,16 @@ class Solution(NamedTuple):
         """Overwrite the given rows with another solution."""
         for mine, theirs in zip(self, other, strict=True):
             mine[rows] = theirs
+
+
+def average(x: Tensor, weights: Tensor) -> Tensor:
+    """Return E_p[x] for each row."""
+    return x @ weights if weights.ndim == 1 else torch.linalg.vecdot(x, weights)
+
+
+def weights_of(rows: Tensor | slice, weights: Tensor) -> Tensor:
+    """Return the weights of some of the rows."""
+    return weights if weights.ndim == 1 else weights[rows]
 
 
 def on_minimum(gaps: Tensor, weights: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from scipy import optimize
 from torch import Tensor
 
+from phidro.kernels import largest_differences
 from phidro.memory import serial_blas, value_and_gradient
 from phidro.space.parameters import Real, Space
 
@@ -210,7 +211,7 @@ class Domain:
 
 def distinct(kept: Tensor, candidates: Tensor, apart: float, most: int) -> Tensor:
     """Return ``kept`` and, up to ``most`` in all, each candidate that is more than ``apart`` from those before it."""
-    candidates = candidates[torch.cdist(candidates, kept, torch.inf).amin(-1) > apart]
+    candidates = candidates[largest_differences(candidates, kept).amin(-1) > apart]
     while len(kept) < most and len(candidates):
         kept = torch.cat([kept, candidates[:1]])
         candidates = candidates[(candidates - candidates[0]).abs().amax(-1) > apart]

@@ -12,6 +12,7 @@ from phidro.acquisition.analytic import average_bound
 from phidro.acquisition.lookahead import Contest, contenders, context_scores, information
 from phidro.ambiguity import AmbiguitySet
 from phidro.gp import ContextGP
+from phidro.kernels import largest_differences
 from phidro.memory import map_blocks
 from phidro.space import Score
 from phidro.study.belief import Belief
@@ -54,7 +55,7 @@ class Guided:
         candidates = self.belief.rank(score, exploring=True)
         if self.repeats or not crowded:
             return candidates
-        near = torch.cdist(candidates, torch.stack(crowded), p=torch.inf).amin(-1) <= 2 * ROUNDING  # once rounded
+        near = largest_differences(candidates, torch.stack(crowded)).amin(-1) <= 2 * ROUNDING  # once rounded
         return torch.cat([candidates[~near], candidates[near]])
 
     @torch.no_grad()
@@ -170,4 +171,4 @@ def _with_repeats_costing(score: Score, planned: Tensor, tried: Tensor) -> Score
     """
     known = score.at(tried)
     cost = 0.005 * (known.max() - known.min())
-    return Score(lambda X: score(X) - cost * (torch.cdist(X[:, 0], planned, torch.inf) == 0).sum(-1))
+    return Score(lambda X: score(X) - cost * (largest_differences(X[:, 0], planned) == 0).sum(-1))

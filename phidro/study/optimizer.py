@@ -11,9 +11,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from phidro.ambiguity import AmbiguitySet, CoverDistribution, PhiBall, as_radius_rule
+from phidro.ambiguity import AmbiguitySet, Ball, CoverDistribution, as_distance, as_radius_rule
 from phidro.ambiguity.radius import RadiusRule, check_rule
-from phidro.divergences import Divergence, as_divergence
+from phidro.divergences import Divergence
 from phidro.seeding import derive_seed, seeded
 from phidro.space import ConstrainedDomain, Domain, LinearConstraint, Parameter, Row, Space
 from phidro.study.belief import MOST_ROUGH_CONTEXTS, Belief, Results, inputs_of
@@ -37,7 +37,8 @@ class Optimizer:
         parameters: What you decide, by name.
         contexts: What you do not control in use, by name.
         outcome: The name of the measured result.
-        divergence: A name or a ``Divergence``, as for ``worst_case``.
+        divergence: A name or a ``Divergence``, as for ``worst_case``; or ``"wasserstein"``, in which each range has
+            length 1 and two levels are 1 apart.
         radius: How far the true distribution of the context may lie from the reference: a number, or a rule.
         seed: A non-negative integer.
         reference: A list of contexts or of (context, weight) pairs; a torch ``Distribution`` of all the contexts, or
@@ -92,7 +93,7 @@ class Optimizer:
             )
         self._decisions, self._contexts, self._outcome = Space(parameters), Space(contexts), outcome
         self._domain = ConstrainedDomain(self._decisions, constraints) if constraints else Domain(self._decisions)
-        self._divergence, self._radius = as_divergence(divergence), as_radius_rule(radius)
+        self._divergence, self._radius = as_distance(divergence), as_radius_rule(radius)
         check_rule(self._radius, self._divergence)
         self._reference = Reference(reference, self._contexts, n_contexts, int(seed))
         if observed and isinstance(self._radius, CoverDistribution) and self._contexts.size == math.inf:
@@ -231,7 +232,7 @@ class Optimizer:
     def _encode(self, rows: list[Row]) -> Tensor:
         return self._decisions.encode(rows).to(self._device)
 
-    def _space_filling(self, n: int, ball: PhiBall | None, contexts: list[Row], initial: bool) -> SpaceFilling:
+    def _space_filling(self, n: int, ball: Ball | None, contexts: list[Row], initial: bool) -> SpaceFilling:
         rows = self._history.rows
         points = SpaceFilling.sequence(self._domain, self._decisions.encode(rows), n, self._seed, initial)
         if ball and not initial and (failures := self._belief(ball).failures):
@@ -273,16 +274,16 @@ class Optimizer:
 
     def _ball(
         self, radius: float | None = None, spare: int | None = None, tried: list[Row] | None = None
-    ) -> tuple[PhiBall, WeightedContexts]:
+    ) -> tuple[Ball, WeightedContexts]:
         """Return the study's ball, and its contexts in plain form. Pending rows have no part in the reference.
 
         Of the levels that neither it nor a ``tried`` row has, only ``spare`` are added, if that is given.
         """
         history, ended, space = self._history, self._history.ended, self._contexts
-        reference, count = self._reference.after(ended).with_missing_levels(space, tried or ended, spare)
+        reference = self._reference.after(ended).for_adversary(self._divergence, space)
+        reference, count = reference.with_missing_levels(space, tried or ended, spare)
         if radius is None:
             possible = space.size if reference.samples and space.size < math.inf else count
             step = max(len(history.finished), 1)
             radius = self._radius(self._divergence, step=step, samples=reference.samples, contexts=int(possible))
-        contexts = space.encode(reference.rows).to(self._device)
-        return PhiBall(contexts, self._divergence, radius, reference.weights), reference
+        return reference.ball(space, self._divergence, radius, self._device), reference

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from phidro.ambiguity import AmbiguitySet, reachable
 from phidro.gp import ContextGP, Layout, bind_members
+from phidro.kernels import largest_differences
 from phidro.memory import map_blocks
 from phidro.models.posterior import standard_normals
 from phidro.space import Region, Row, Score, distinct
@@ -82,7 +83,7 @@ class Value(Score):
         self.ball, self.reachable = ball, reachable(ball)
         self.gp = bind(ball.contexts[self.reachable])
         self.normals = standard_normals(_SAMPLES, n := int(self.reachable.sum()), 0, ball.contexts.device).double()
-        self.cost = n * ((rows + min(n, 1024)) ** 2 + 2**15)
+        self.cost = n * ((rows + min(n, 1024)) ** 2 + 2**15) + _SAMPLES * getattr(ball, "work", 0)
         size = max(2**19 // (len(self.reachable) * max(_SAMPLES, rows)), 1)
         super().__init__(lambda X: map_blocks(lambda x: median(ball.worst_case(self.samples(x)).value), X[:, 0], size))
 
@@ -156,7 +157,7 @@ class Adviser:
         value = belief.cautious(self.value, screen, exploring=False)
         if continuous := belief.domain.space.size == torch.inf:
             # Uncertainty costs least where experiments were run, so those decisions compete with the screen's peaks.
-            tried = ranked[torch.cdist(ranked, belief.results.decisions, torch.inf).amin(-1) == 0]
+            tried = ranked[largest_differences(ranked, belief.results.decisions).amin(-1) == 0]
             peaks = distinct(ranked[:1], ranked, 3 * APART, min(4, affordable // 2))
             ranked = distinct(peaks, tried, APART, min(8, affordable))
         ranked, values = ranked[:affordable], ranked.new_empty(0)

@@ -3,15 +3,19 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, distributions
 from torch.distributions import Distribution
 
+from phidro.ambiguity import Ball, PhiBall, Transport, WassersteinBall
 from phidro.ambiguity.quadrature import Range, condense, discretize
 from phidro.ambiguity.tabulation import Table, sobol_uniforms, wide_normals
+from phidro.divergences import Divergence
 from phidro.divergences.solve import normalize_weights
+from phidro.kernels import squared_distances
 from phidro.seeding import seeded
 from phidro.space import Row, Space
 from phidro.space.parameters import Categorical, Integer, Parameter, Real
@@ -20,6 +24,7 @@ Context = Mapping[str, Any]
 GivenReference = Sequence[Context] | Sequence[tuple[Context, float]] | Distribution | Mapping[str, Distribution]
 _TABLE = 2**14  # about how many rows of a kernel density's table each tier of observations gets
 _TIERS = (4, 64)  # how many observations at each end of each context are outermost, and how many are outer
+_SPANNING = 128  # about how many contexts of no weight are spread over the ranges
 _PLAIN = 3.2  # deviations; around an inner observation, a point further out would weigh too much in the tail
 
 
@@ -37,6 +42,35 @@ class WeightedContexts:
         places = {tuple(row.values()): place for place, row in enumerate(self.rows)}
         first = {(name, level): levels[0] for name, levels in self.alike.items() for level in levels}
         return [places[tuple(first.get(pair, pair[1]) for pair in row.items())] for row in rows]
+
+    def for_adversary(self, divergence: Divergence, space: Space) -> "WeightedContexts":
+        """Under ``wasserstein``, add contexts of no weight all over the declared ranges, their corners first."""
+        numeric = Space({name: kind for name, kind in space.parameters.items() if not isinstance(kind, Categorical)})
+        if not (isinstance(divergence, Transport) and numeric.parameters):
+            return self
+        groups = {tuple(row[name] for name in row if name not in numeric.parameters): row for row in self.rows}
+        d, n = numeric.width, max(_SPANNING // len(groups), 4)
+        if numeric.size <= n:
+            points = numeric.grid()
+        elif d == 1:
+            points = torch.linspace(0, 1, n // 2 + 1, dtype=torch.float64)[:, None]
+        else:
+            points = numeric.sample(n, 0)
+            corners = points.new_tensor([*product([0, 1], repeat=d)]) if 2**d <= n // 2 else points[: n // 2].round()
+            points = torch.cat([corners, points[len(corners) :]])
+        rows = self.rows + [row | values for row in groups.values() for values in numeric.decode(points)]
+        return _tally(rows, self.weights + [0.0] * (len(rows) - len(self.rows)), space, self.samples)
+
+    def ball(self, space: Space, divergence: Divergence, radius: float, device: torch.device) -> Ball:
+        """Return the ball around these contexts, encoded. A range has length 1, and two levels are 1 apart."""
+        contexts = space.encode(self.rows).to(device)
+        if not isinstance(divergence, Transport):
+            return PhiBall(contexts, divergence, radius, self.weights)
+        kinds = space.parameters.values()
+        scales = [0.5**0.5 if isinstance(kind, Categorical) else 1 for kind in kinds for _ in range(kind.width)]
+        scaled = contexts * contexts.new_tensor(scales)
+        cost = None if min(scales) == 1 else squared_distances(scaled, scaled, exact=True).sqrt_()
+        return WassersteinBall(contexts, radius, self.weights, cost)
 
     def with_missing_levels(
         self, space: Space, tried: Sequence[Row] = (), spare: int | None = None

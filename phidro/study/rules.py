@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from phidro.ambiguity import AmbiguitySet
+from phidro.kernels import squared_distances
 from phidro.space import Domain, Row
 from phidro.study.history import ROUNDING, Ledger
 from phidro.study.method import by_chance
@@ -113,7 +114,7 @@ class SpaceFilling:
         candidates = domain.sample(len(tried) + 16 * n + 256, seed)[len(tried) :]
         if not len(tried):
             return candidates
-        room = torch.cdist(candidates, tried, compute_mode="donot_use_mm_for_euclid_dist").amin(-1)
+        room = squared_distances(candidates, tried, exact=True).amin(-1)
         return candidates[(room <= (0 if initial else room.median())).int().argsort(stable=True)]
 
     def rank(self, crowded: list[Tensor]) -> Tensor:

@@ -67,7 +67,7 @@ def test_bad_weights_say_what_to_change(weights, reference, message):
 def test_the_general_solver_does_not_check_its_own_weights(monkeypatch):
     monkeypatch.delattr("phidro.divergences.divergence.normalize_pair")
     gaps, weights = torch.tensor([[0, 0.5, 1]]).double(), torch.tensor([0.5, 0.25, 0.25]).double()
-    assert general.solve_general(gaps, weights, JensenShannon(), 0.01).converged.all()
+    assert general.solve_general(gaps, weights, JensenShannon(), torch.full_like(gaps[:, 0], 0.01)).converged.all()
 
 
 def mean_in_a_study(weights):

@@ -216,7 +216,7 @@ def test_rows_that_newton_leaves_unconverged_are_solved_again(monkeypatch):
         ({"weights": [1, math.nan, 1]}, "NaN"),
         ({"weights": [0, 0, 0]}, "all zero"),
         ({"weights": [1, 1]}, "2 entries but there are 3 contexts"),
-        ({"weights": [[1, 1, 1]]}, "give a vector"),
+        ({"weights": [[1], [1], [1]]}, "give a vector"),
     ],
 )
 def test_bad_arguments_say_what_to_change(change, message):
