@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 import phidro
+from phidro.bench.lookup import find_problem
 from phidro.bench.problems import as_columns
-from phidro.bench.runner import find_problem
 from phidro.gp import fit_hyperparameters
 from phidro.study.method import default_gp
 

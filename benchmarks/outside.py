@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from phidro.bench import load_config
 from phidro.bench.environment import environment_of
 from phidro.bench.folder import ResultFolder, planned_runs
-from phidro.bench.runner import find_problem
+from phidro.bench.lookup import find_problem
 from phidro.plots import COLOURS
 from phidro.space import Space
 

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from phidro.space import *  # noqa: F403
     from phidro.study import *  # noqa: F403
 
+__version__ = "0.2.0.dev0"
+
 # The public names are those in each part's __all__. They load on first use, so the command need not wait for torch.
 _PARTS = ["divergences", "ambiguity", "space", "models", "acquisition", "study", "campaign"]
 

@@ -1,12 +1,13 @@
 """The ``phidro`` command. Heavy imports wait inside the commands, so that ``--help`` is quick."""
 
+import io
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich import box
@@ -23,7 +24,18 @@ if TYPE_CHECKING:
 StudyPath = Annotated[Path, typer.Argument(metavar="STUDY.yaml", help="The study's settings.")]
 DataPath = Annotated[Path, typer.Argument(metavar="DATA.csv", help="Its experiments. The file is only read.")]
 
-app = typer.Typer(
+
+class _Command(typer.Typer):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Write UTF-8 to files and pipes on every system. Windows' default has no Δ or φ."""
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
+        with _plain_errors():
+            return super().__call__(*args, **kwargs)
+
+
+app = _Command(
     help="Distributionally robust Bayesian optimization with φ-divergences.",
     no_args_is_help=True,
     add_completion=False,
@@ -47,7 +59,7 @@ def suggest(
     with _plain_errors():
         _, optimizer, sheet = _read(study_file, data, may_be_new=True)
         rows = optimizer.ask(n)
-    typer.echo(sheet.format(rows, appending=_is_standard_output(data)).encode(), nl=False)
+        typer.echo(sheet.format(rows, appending=_is_standard_output(data)).encode(), nl=False)
 
 
 @app.command()
@@ -63,13 +75,16 @@ def recommend(
         from phidro.campaign.summary import summarize
 
         study, optimizer, sheet = _read(study_file, data, may_be_new=False)
-        for part in summarize(study, optimizer, sheet):
-            typer.echo(part) if isinstance(part, str) else _print_table(part)
-        if plot:
-            from phidro.plots import overview
+        parts = summarize(study, optimizer, sheet)
+        try:
+            _print(*parts)
+        finally:  # the plots are wanted even if no one reads the text to its end
+            if plot:
+                from phidro.plots import overview
 
-            plot.parent.mkdir(parents=True, exist_ok=True)
-            overview(optimizer).savefig(plot)
+                plot.parent.mkdir(parents=True, exist_ok=True)
+                overview(optimizer).savefig(plot)
+        if plot:
             typer.echo(f"The plots are in {plot}", err=True)
 
 
@@ -77,39 +92,57 @@ def recommend(
 def run(
     config: Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped config such as quickstart.")],
     out: Annotated[Path | None, typer.Option(help="The folder of results.", show_default="results/CONFIG")] = None,
-    device: Annotated[Device, typer.Option(help="Where the models run.")] = Device.auto,
+    device: Annotated[
+        Device, typer.Option(help="Where the models run; auto takes a GPU for large runs only.")
+    ] = Device.auto,
     jobs: Annotated[int, typer.Option(min=1, help="How many runs go at once.")] = 1,
     scheduler: Annotated[str | None, typer.Option(help="The address of a Dask scheduler to run on.")] = None,
 ) -> None:
-    """Run a benchmark, or resume it, and report on it."""
+    """Run a benchmark, or resume or extend it, and report on it."""
     from phidro.bench import load_config, run_config
 
     out = out or Path("results", Path(config).stem)
     sys.path += [str(Path(config).resolve().parent), str(Path.cwd())]  # where a config's own problems and methods lie
     with _plain_errors():
         run_config(load_config(config), out, device.value, jobs, scheduler)
-    report(out)
+    report([out])
 
 
 @app.command()
-def report(folder: Annotated[Path, typer.Argument(help="A folder that `phidro run` wrote.")]) -> None:
-    """Write a benchmark's regret curves and tables. Exits with 1 if any run failed or is unfinished."""
+def report(
+    folders: Annotated[list[Path], typer.Argument(help="Folders that `phidro run` wrote.")],
+    out: Annotated[Path | None, typer.Option(help="Where to write.", show_default="the folder, or a new one")] = None,
+    divergence: Annotated[str | None, typer.Option(help="Measure regret in this divergence instead.")] = None,
+    radius: Annotated[float | None, typer.Option(help="Measure regret at this radius instead.")] = None,
+    reach: Annotated[float, typer.Option(help="Count the experiments to this normalised regret.")] = 0.1,
+) -> None:
+    """Write a benchmark's regret curves and tables. Exits with 1 if any run or file is missing."""
     from phidro.bench import write_report
 
+    sys.path.append(str(Path.cwd()))  # where the problems lie that are to be rescored
     with _plain_errors():
-        written = write_report(folder)
-    _print_table(written.table)
-    for line in written.missing:
-        typer.echo(f"Left out: {line}", err=True)
-    typer.echo(f"Results are in {folder}", err=True)
-    raise typer.Exit(1 if written.missing else 0)
+        written = write_report(*folders, into=out, divergence=divergence, radius=radius, reach=reach)
+        _print(written.table, written.overall)
+    for line in [*(f"Left out: {line}" for line in written.missing), *written.errors]:
+        typer.echo(line, err=True)
+    if not written.errors:
+        typer.echo(f"Results are in {written.folder}", err=True)
+    raise typer.Exit(1 if written.missing or written.errors else 0)
 
 
-def _print_table(cells: "pd.DataFrame") -> None:
+def _print(*parts: "str | pd.DataFrame") -> None:
+    console = Console(width=10**5, markup=False, emoji=False, highlight=False)  # no figure is cut short
+    with console.capture() as text:
+        for part in parts:
+            console.print(part if isinstance(part, str) else _table(part))
+    typer.echo(text.get(), nl=False)
+
+
+def _table(cells: "pd.DataFrame") -> Table:
     table = Table(*cells.columns, box=box.SIMPLE_HEAD, pad_edge=False)
     for row in cells.to_numpy():
         table.add_row(*row)
-    Console(width=10**5, markup=False, emoji=False).print(table)  # a narrow terminal must not cut figures short
+    return table
 
 
 def _read(study_file: Path, data: Path, may_be_new: bool) -> tuple["Study", "Optimizer", "Sheet"]:
@@ -135,9 +168,13 @@ def _is_standard_output(path: Path) -> bool:
 
 @contextmanager
 def _plain_errors() -> Iterator[None]:
-    """Show a user's mistake as one line, without a traceback."""
+    """Show a user's mistake, a closed pipe or a full disk as one line, without a traceback."""
     try:
         yield
     except (ValueError, OSError, MemoryError) as error:
         typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(2) from None
+        try:
+            sys.stdout.flush()
+        except OSError:  # Python would try once more as it exits, and complain
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(2) from None

@@ -34,7 +34,6 @@ class Document(BaseModel):
             data = yaml.load(text, _TextLoader)
             if not isinstance(data, dict):
                 raise ValueError(f"{path} must hold 'key: value' lines.")
-            return cls.model_validate(data)
         except UnicodeDecodeError:
             raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
         except yaml.MarkedYAMLError as error:
@@ -42,10 +41,17 @@ class Document(BaseModel):
             raise ValueError(f"{path}{line}: {error.problem}.") from None
         except (yaml.YAMLError, RecursionError):
             raise ValueError(f"{path} is not YAML text.") from None
+        return cls.checked(data, f"{path}: ")
+
+    @classmethod
+    def checked(cls, data: dict[str, Any], source: str = "") -> Self:
+        """Return the record, or raise a one-line ``ValueError`` that names the key at fault."""
+        try:
+            return cls.model_validate(data)
         except ValidationError as error:
             first = error.errors()[0]
             place = ".".join(repr(str(part))[1:-1] for part in first["loc"] if part != "[key]")
-            raise ValueError(f"{path}: {place}{place and ': '}{first['msg'].removeprefix('Value error, ')}") from None
+            raise ValueError(f"{source}{place}{place and ': '}{first['msg'].removeprefix('Value error, ')}") from None
 
 
 def nearest(word: str, choices: list[str]) -> str:

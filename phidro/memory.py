@@ -2,9 +2,10 @@
 
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from threadpoolctl import ThreadpoolController
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+_CACHED = 2**18  # entries
 _ALWAYS_FITS = 2**28  # bytes; smaller requests skip the system calls
 _thread_pools = cache(ThreadpoolController)  # finding them takes milliseconds
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -25,21 +27,32 @@ _CGROUP_FILES = {
 }
 
 
+def usable(device: torch.device | str) -> torch.device:
+    """Return a device once it has factorised a float64 matrix, or say why it cannot be used."""
+    try:
+        probe = torch.ones(1, 1, dtype=torch.float64, device=device)
+        torch.linalg.cholesky(probe).item()
+    except Exception as error:  # torch's backends each fail in a way of their own
+        cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        raise ValueError(f"The device {device!s} cannot compute in float64 here ({cause}); use cpu.") from None
+    return probe.device
+
+
 def require_memory(entries: float, what: str, device: torch.device) -> None:
     """Raise ``MemoryError`` if ``entries`` float64 numbers exceed the free memory of the device.
 
     On the CPU that is the least that the host, the process's limits and its container leave.
     """
     needed = 8 * entries
-    if needed <= _ALWAYS_FITS:
-        return
+    if needed > _ALWAYS_FITS and needed > (free := _free_bytes(device)):
+        raise MemoryError(f"{what} needs {needed / 1e9:,.1f} GB, but {device} has {free / 1e9:,.1f} GB free.")
+
+
+def _free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free = torch.cuda.mem_get_info(device)[0] + reusable
-    else:
-        free = max(0, min([psutil.virtual_memory().available, *_left_by_rlimits(), *_left_by_cgroups()]))
-    if needed > free:
-        raise MemoryError(f"{what} needs {needed / 1e9:,.1f} GB, but {device} has {free / 1e9:,.1f} GB free.")
+        return torch.cuda.mem_get_info(device)[0] + reusable
+    return max(0, min([psutil.virtual_memory().available, *_left_by_rlimits(), *_left_by_cgroups()]))
 
 
 def _left_by_rlimits() -> Iterator[int]:
@@ -74,8 +87,17 @@ def serial_blas() -> AbstractContextManager:
 
 
 def block_entries(device: torch.device) -> int:
-    """Return how many entries an intermediate tensor should hold: cache-sized on a CPU, 1 GB on a GPU."""
-    return 2**18 if device.type == "cpu" else 2**27
+    """Return how many entries an intermediate tensor should hold.
+
+    On a CPU it stays in the cache. On a GPU, the dozen or so that are alive at once fit in half of the free memory.
+    """
+    return _CACHED if device.type == "cpu" else _device_block(device, int(time.monotonic()))
+
+
+@lru_cache(maxsize=8)
+def _device_block(device: torch.device, second: int) -> int:
+    """The driver is asked at most once a second. A power of two keeps sizes, and so roundings, steady."""
+    return 2 ** min(max(_free_bytes(device) // (8 * 32), _CACHED).bit_length() - 1, 27)
 
 
 def map_blocks(score: Callable[[Tensor], Tensor], x: Tensor, size: int) -> Tensor:

@@ -1,7 +1,9 @@
 import csv
 import io
+import os
 import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -108,6 +110,33 @@ def test_a_pending_row_that_a_later_one_seems_to_answer_is_named_and_stays_pendi
     said = phidro("suggest", STUDY, "new.csv").stderr
     assert "1 finished, 1 pending" in said
     assert "row 2 is pending, but row 4 looks like its result" in said
+
+
+def as_a_process(*arguments, **streams):
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252", "PYTHONPATH": str(Path(__file__).parents[1])}
+    command = [sys.executable, "-c", "from phidro.cli import app; app()", *arguments]
+    return subprocess.run(command, env=environment, stderr=subprocess.PIPE, **streams)
+
+
+def test_redirected_output_is_utf_8_whatever_the_system_prefers():
+    assert "φ-divergences" in as_a_process("--help", stdout=subprocess.PIPE).stdout.decode()
+
+
+def test_a_closed_pipe_is_one_line_and_the_plot_is_still_written():
+    reader, writer = os.pipe()
+    os.close(reader)
+    result = as_a_process("recommend", STUDY, DATA, "--plot", "coating.png", stdout=writer)
+    os.close(writer)
+    assert (result.returncode, result.stderr.decode().splitlines()[1:]) == (2, ["Error: [Errno 32] Broken pipe"])
+    assert Path("coating.png").stat().st_size > 10**4
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.parametrize("arguments", [["--help"], ["suggest", STUDY, "new.csv"]])
+def test_a_full_disk_is_one_line(arguments):
+    with open("/dev/full", "w") as full:
+        said = as_a_process(*arguments, stdout=full).stderr.decode().splitlines()
+    assert [line for line in said if not line.startswith("new.csv")] == ["Error: [Errno 28] No space left on device"]
 
 
 @pytest.mark.parametrize(

@@ -98,28 +98,28 @@ def test_an_ascent_step_never_reads_from_the_device(kernel, name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ALL)
-def test_the_solver_on_cuda_matches_the_cpu(name):
+def test_the_solver_on_a_gpu_matches_the_cpu(name, device):
     def solve(values):
         result = phidro.worst_case(values, divergence_named(name), 0.3, rand(256))
         assert result.weights.device == values.device
         return result.value
 
     torch.testing.assert_close(
-        value_and_gradient(solve, rand(99, 256).cuda()), value_and_gradient(solve, rand(99, 256))
+        value_and_gradient(solve, rand(99, 256).to(device)), value_and_gradient(solve, rand(99, 256))
     )
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_the_bound_on_cuda_matches_the_cpu(kernel):
+def test_the_bound_on_a_gpu_matches_the_cpu(kernel, device):
     X = rand(9, 1, 2, seed=1)
-    on_cuda = value_and_gradient(dual_of(kernel, device="cuda").exact, X.cuda())
-    torch.testing.assert_close(on_cuda, value_and_gradient(dual_of(kernel).exact, X))
+    on_gpu = value_and_gradient(dual_of(kernel, device=device).exact, X.to(device))
+    torch.testing.assert_close(on_gpu, value_and_gradient(dual_of(kernel).exact, X))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("method", ["scipy", "adam"])
-def test_the_joint_ascent_on_cuda_matches_the_cpu(method):
-    x, value = phidro.optimize_dual_acqf(dual_of("low_rank", device="cuda"), BOUNDS.cuda(), method=method)
-    assert x.is_cuda
+def test_the_joint_ascent_on_a_gpu_matches_the_cpu(method, device):
+    x, value = phidro.optimize_dual_acqf(dual_of("low_rank", device=device), BOUNDS.to(device), method=method)
+    assert x.device.type == device
     assert value.item() == pytest.approx(phidro.optimize_dual_acqf(dual_of("low_rank"), BOUNDS)[1].item(), abs=1e-3)

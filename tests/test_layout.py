@@ -27,7 +27,7 @@ def parts_imported_by(path):
             prefix = "" if isinstance(node, ast.Import) else f"{node.module}."
             assert not getattr(node, "level", 0), f"{path} has a relative import"
             names = (f"{prefix}{alias.name}".split(".") for alias in node.names)
-            yield from (name[1] for name in names if name[0] == "phidro")
+            yield from (name[1] for name in names if name[0] == "phidro" and name[1] != "__version__")
 
 
 def test_imports_point_up_the_layout_only():

@@ -16,7 +16,7 @@ from phidro.acquisition.analytic import RobustUpperConfidenceBound, check_beta
 from phidro.ambiguity import PhiBall
 from phidro.divergences import as_numbers
 from phidro.divergences.divergence import CVaR
-from phidro.gp import ContextGP
+from phidro.gp import ContextGP, device_of
 from phidro.memory import map_blocks, value_and_gradient
 from phidro.space import ConstrainedDomain, Domain, LinearConstraint, Real, Region, Score, Space
 
@@ -73,7 +73,7 @@ class DualUpperConfidenceBound(AcquisitionFunction):
 
     def pinned(self, like: Tensor) -> Score:
         """Return the objective as a function of x alone, at its best duals. Its ascent is joint in all three."""
-        return DualScore(self, like, "scipy" if like.is_cpu else "adam", decisions=torch.clone)
+        return DualScore(self, like, "scipy", decisions=torch.clone)
 
     def _score(self, exact: RobustUpperConfidenceBound, gp: ContextGP, points: Tensor) -> Tensor:
         values = exact.optimistic_values(gp, points[:, :-2], self.beta)
@@ -235,7 +235,7 @@ def optimize_dual_acqf(
         raise ValueError(f"method must be 'scipy' or 'adam', got {method!r}.")
     if method == "adam" and (inequality_constraints or equality_constraints):
         raise ValueError("Linear constraints need method='scipy'; Adam handles bounds and fixed features only.")
-    bounds = as_numbers(bounds)
+    bounds = as_numbers(bounds).to(device_of(acq_function.model))
     if bounds.ndim != 2 or len(bounds) != 2 or not (bounds[0] <= bounds[1]).all():
         raise ValueError("bounds must be 2 x d_x, with lower limits in the first row and upper ones in the second.")
     if not 1 <= num_restarts <= raw_samples:
@@ -249,7 +249,7 @@ def optimize_dual_acqf(
     space, constraints = Space({str(column): Real(0, 1) for column in range(len(low))}), []
     for given, relation in [(inequality_constraints, "at_least"), (equality_constraints, "equals")]:
         for indices, coefficients, rhs in given or []:
-            row = torch.zeros_like(low).index_put_((indices,), coefficients.to(low), accumulate=True)
+            row = torch.zeros_like(low).index_put_((indices.to(low.device),), coefficients.to(low), accumulate=True)
             slopes, rest = dict(zip(space.parameters, (row * width).tolist(), strict=True)), rhs - (row @ low).item()
             if any(slopes.values()):
                 constraints.append(LinearConstraint(slopes, **{relation: rest}))

@@ -20,7 +20,7 @@ from torch import Tensor
 from phidro.acquisition.analytic import RobustAverageConfidenceBound, RobustPosteriorMean, standard_deviation
 from phidro.ambiguity import AmbiguitySet, reachable
 from phidro.divergences import as_numbers
-from phidro.gp import ContextGP
+from phidro.gp import ContextGP, device_of
 from phidro.memory import map_blocks
 from phidro.space import Domain, Real, Score, Space, distinct
 
@@ -122,7 +122,7 @@ class RobustKnowledgeGradient(AcquisitionFunction):
         decisions: Tensor | None = None,
     ) -> None:
         super().__init__(model)
-        bounds = as_numbers(bounds).to(ball.contexts.device)
+        bounds = as_numbers(bounds).to(device_of(model))
         if bounds.ndim != 2 or len(bounds) != 2 or not (bounds.isfinite().all() and (bounds[0] <= bounds[1]).all()):
             raise ValueError(f"bounds is {bounds.tolist()}; give a row of lower and a row of upper ends of x, 2 x d_x.")
         settings: dict[str, Any] = {
@@ -189,7 +189,7 @@ def choose_context(
     ``(..., d_x)`` gives ``(..., d_c)``, rows of the ball's contexts. The decisions of a batch are taken in turn, each
     as if the earlier experiments had turned out as expected. For the other arguments, see ``RobustKnowledgeGradient``.
     """
-    x, options = as_numbers(x).detach().to(ball.contexts.device), ball.contexts[reachable(ball)]
+    x, options = as_numbers(x).detach().to(device_of(model)), ball.contexts[reachable(ball)].to(device_of(model))
     if x.ndim == 0:
         raise ValueError("x is a single number; give one value for each column of the decision.")
     value = RobustPosteriorMean(model, ball, context_dims, maximize, posterior_transform)

@@ -1,19 +1,23 @@
 """The settings of a benchmark."""
 
+import math
 import re
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
-from phidro.ambiguity import CoverDistribution, CoverValue, as_radius_rule
+from phidro.ambiguity import CoverDistribution, CoverValue, as_distance, as_radius_rule
 from phidro.ambiguity.radius import check_rule
-from phidro.divergences import as_divergence, check_radius
+from phidro.divergences import check_radius
 from phidro.documents import Document
 from phidro.study.optimizer import MAX_BATCH
 from phidro.study.reference import ObservedReference, named_reference
 
 _MAX_SEEDS = 10_000
+_MAX_SWEPT = 100
+_SWEEPABLE = ("divergence", "radius", "batch")  # beside the options
 
 
 def _plain_name(name: str) -> str:
@@ -24,7 +28,7 @@ def _plain_name(name: str) -> str:
 
 
 def _known_divergence(name: str) -> str:
-    as_divergence(name)
+    as_distance(name)
     return name
 
 
@@ -62,12 +66,34 @@ class ProblemEntry(Entry):
 
 
 class MethodEntry(Entry):
-    """A method, which may have a ball and a batch size of its own, and may be limited to some of the problems."""
+    """A method, which may have a ball and a batch size of its own, and may be limited to some of the problems.
+
+    ``options`` are the keyword arguments of the function that makes it.
+    """
 
     divergence: DivergenceName | None = None
     radius: Radius | None = None
     batch: Batch | None = None
     problems: list[str] | None = None
+    options: dict[str, str | bool | int | float] = Field(default={}, max_length=50)
+
+
+def _swept(entry: Any) -> list[Any]:
+    """Return a method for each value of its settings that are lists, with that value in its name."""
+    if not (isinstance(entry, dict) and "name" in entry and isinstance(options := entry.get("options", {}), dict)):
+        return [entry]
+    own = {key: entry[key] for key in _SWEEPABLE if isinstance(entry.get(key), list)}
+    passed = {key: values for key, values in options.items() if isinstance(values, list)}
+    keys, lists = [*own, *passed], [*own.values(), *passed.values()]
+    if not 1 <= math.prod(map(len, lists)) <= _MAX_SWEPT:
+        raise ValueError(f"the sweep of {entry['name']!r} must have from 1 to {_MAX_SWEPT} settings")
+    entries = []
+    for values in product(*lists):
+        pairs = list(zip(keys, values, strict=True))
+        name = " ".join([str(entry["name"]), *(f"{key}={value}" for key, value in pairs)])
+        changes = dict(pairs[: len(own)], name=name, options=options | dict(pairs[len(own) :]))
+        entries.append({"use": entry["name"]} | entry | changes)
+    return entries
 
 
 class Evaluation(Document):
@@ -103,6 +129,11 @@ class Config(Document):
     def _count_to_list(cls, seeds: Any) -> Any:
         return list(range(min(int(seeds), _MAX_SEEDS + 1))) if str(seeds).isdecimal() else seeds
 
+    @field_validator("methods", mode="before")
+    @classmethod
+    def _sweep(cls, methods: Any) -> Any:
+        return [each for entry in methods for each in _swept(entry)] if isinstance(methods, list) else methods
+
     @field_validator("reference")
     @classmethod
     def _known_reference(cls, reference: str) -> str:
@@ -122,23 +153,32 @@ class Config(Document):
                 raise ValueError(f"the problems of method {method.name!r} must be some of {problems}")
         if self.evaluation.radius is None and isinstance(self.radius, str):
             raise ValueError("radius is a rule, so give evaluation.radius: regret needs one fixed ball")
-        rules = [as_radius_rule(self.radius if each.radius is None else each.radius) for each in self.methods]
-        if self.reference == "known" and any(isinstance(rule, CoverValue | CoverDistribution) for rule in rules):
-            raise ValueError("a covering radius needs a sample behind the reference; set 'reference: observed'")
         if self.choose_context and self.reference != "known":
             raise ValueError("choose_context needs 'reference: known'")
         for problem in problems:
             config = self.of(problem)
-            check_radius(config.evaluation_ball[1], as_divergence(config.evaluation_ball[0]))
+            check_radius(config.evaluation_ball[1], as_distance(config.evaluation_ball[0]))
             for method in (method for method in self.methods if problem in (method.problems or problems)):
-                rule = as_radius_rule(config.radius if method.radius is None else method.radius)
-                check_rule(rule, as_divergence(method.divergence or config.divergence))
+                divergence, radius = config.ball_of(method)
+                check_rule(rule := as_radius_rule(radius), as_distance(divergence))
+                if self.reference == "known" and isinstance(rule, CoverValue | CoverDistribution):
+                    raise ValueError("a covering radius needs a sample behind the reference; set 'reference: observed'")
         return self
 
     def of(self, problem: str) -> Self:
         """Return the config with one problem's own settings in place."""
         [entry] = [entry for entry in self.problems if entry.name == problem]
         return self.model_copy(update=entry.model_dump(exclude={"name", "use"}, exclude_none=True))
+
+    def alone(self, problem: str, method: str, seed: int) -> Self:
+        """Return the config of one run."""
+        problems = [entry for entry in self.problems if entry.name == problem]
+        methods = [entry.model_copy(update={"problems": None}) for entry in self.methods if entry.name == method]
+        return self.of(problem).model_copy(update={"problems": problems, "methods": methods, "seeds": [seed]})
+
+    def ball_of(self, method: MethodEntry) -> tuple[str, float | str]:
+        """Return the divergence and the radius that a method works with."""
+        return method.divergence or self.divergence, self.radius if method.radius is None else method.radius
 
     @property
     def evaluation_ball(self) -> tuple[str, float]:

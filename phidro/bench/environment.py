@@ -1,35 +1,50 @@
 """The world that a method plays against: its contexts, and the true robust values that judge each step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
+from typing import Self
 
 import scipy.optimize
 import torch
 from torch import Tensor
 
-from phidro.ambiguity import PhiBall
+from phidro.ambiguity import Ball, as_distance
 from phidro.bench.config import Config
 from phidro.bench.problems import Problem, as_columns
 from phidro.space import Row, Space
 from phidro.study import SlidingWindow
-from phidro.study.reference import given_contexts
+from phidro.study.reference import WeightedContexts, given_contexts, observed_contexts
 
 _ENUMERATED = 100_000
 _PAIRS_AT_ONCE = 2**18
 
 
-@dataclass(frozen=True)
+@dataclass
 class Truth:
-    """A problem's function under one ball, whose contexts are in the form that the function takes."""
+    """A problem's function under one ball. ``rows`` are its contexts."""
 
     problem: Problem
-    ball: PhiBall
+    ball: Ball
+    rows: list[Row]
+
+    @classmethod
+    def around(cls, problem: Problem, reference: WeightedContexts, config: Config) -> Self:
+        """Return the truth in a config's evaluation ball."""
+        space, (name, radius) = Space(problem.contexts), config.evaluation_ball
+        reference = reference.for_adversary(divergence := as_distance(name), space).with_missing_levels(space)[0]
+        return cls(problem, reference.ball(space, divergence, radius, torch.device("cpu")), reference.rows)
+
+    @cached_property
+    def contexts(self) -> Tensor:
+        """The contexts in the form that the function takes."""
+        return as_columns(self.problem.contexts, self.rows)
 
     def values(self, decisions: list[Row]) -> Tensor:
         """Return the true worst-case expectation of each decision."""
         blocks = as_columns(self.problem.parameters, decisions).split(max(_PAIRS_AT_ONCE // len(self.ball.contexts), 1))
-        return torch.cat([self.ball.worst_case(self.problem.outcomes(x, self.ball.contexts)).value for x in blocks])
+        return torch.cat([self.ball.worst_case(self.problem.outcomes(x, self.contexts)).value for x in blocks])
 
     def regret(self, decision: Row) -> float:
         """Return how far a decision falls short of the optimum. A negative result is never clipped."""
@@ -79,17 +94,22 @@ class Environment:
 
     def __init__(self, problem: Problem, config: Config) -> None:
         assert problem.reference is not None
-        self.problem, space = problem, Space(problem.contexts)
-        given = given_contexts(problem.reference, space, config.evaluation.contexts, 0)
-        reference, _ = given.with_missing_levels(space)
-        self._rows = reference.rows
-        ball = PhiBall(as_columns(problem.contexts, self._rows), *config.evaluation_ball, reference.weights)
-        self._truth = Truth(problem, ball)
-        self.optimum: float | None = self._truth.optimum  # found once, before copies go to the workers
+        given = given_contexts(problem.reference, Space(problem.contexts), config.evaluation.contexts, 0)
+        self.problem, self._truth, self.starts = problem, Truth.around(problem, given, config), dict[int, int]()
+
+    @property
+    def optimum(self) -> float | None:
+        """The best true value. It is found once, so ask for it before copies go to the workers."""
+        return self._truth.optimum
+
+    def resume(self, optimum: float | None, starts: Mapping[int, int]) -> None:
+        """Keep to what finished runs were judged by."""
+        if optimum is not None:
+            self._truth.optimum = optimum
 
     def contexts(self, n: int, seed: int, generator: torch.Generator) -> Sequence[Row]:
         """Return the contexts of one run."""
-        return [self._rows[i] for i in self._truth.ball.weights.multinomial(n, True, generator=generator)]
+        return [self._truth.rows[i] for i in self._truth.ball.weights.multinomial(n, True, generator=generator)]
 
     def truth(self, seen: Sequence[Row]) -> Truth:
         """Return what judges the decision that follows the contexts ``seen``."""
@@ -110,16 +130,25 @@ class Replay:
             raise ValueError("A series has no known distribution; set reference to observed, kde or window:N.")
         if config.initial + config.steps > len(problem.series):
             raise ValueError(f"The series has {len(problem.series)} entries, fewer than initial + steps.")
+        self._last = len(problem.series) - config.initial - config.steps
+        self.starts = {seed: i * self._last // max(len(config.seeds) - 1, 1) for i, seed in enumerate(config.seeds)}
+
+    def resume(self, optimum: float | None, starts: Mapping[int, int]) -> None:
+        """Finished seeds keep their stretches. If the seeds have changed, each new one halves the widest gap."""
+        if not starts.items() <= self.starts.items():
+            self.starts = dict(starts)
+            for seed in (seed for seed in self._config.seeds if seed not in starts):
+                taken = sorted(self.starts.values())
+                low, high = max(pairwise([-taken[0], *taken, 2 * self._last - taken[-1]]), key=lambda g: g[1] - g[0])
+                self.starts[seed] = (low + high) // 2
 
     def contexts(self, n: int, seed: int, generator: torch.Generator) -> Sequence[Row]:
-        seeds = self._config.seeds
-        start = seeds.index(seed) * (len(self._series) - n) // max(len(seeds) - 1, 1)
-        return self._series[start : start + n]
+        return self._series[self.starts[seed] : self.starts[seed] + n]
 
     def truth(self, seen: Sequence[Row]) -> Truth:
         window = self._config.observed_reference
         recent = seen[-window.size :] if isinstance(window, SlidingWindow) else seen
-        return Truth(self.problem, PhiBall(as_columns(self.problem.contexts, recent), *self._config.evaluation_ball))
+        return Truth.around(self.problem, observed_contexts(recent, Space(self.problem.contexts)), self._config)
 
 
 def environment_of(problem: Problem, config: Config) -> Environment | Replay:

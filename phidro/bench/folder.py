@@ -1,24 +1,34 @@
 """A folder of results: a manifest, one file per finished run and one per failed run."""
 
+import io
 import json
 import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import quote
 
+import filelock
 import pandas as pd
+from pydantic import ValidationError
 
 from phidro.bench.config import Config
+from phidro.bench.record import MEASURES, Run, RunId, differences
 
-FORMAT = 1
-_OURS = ["runs", "failures", "results.csv", "regret.p[dn][fg]", "summary.md", "summary.tex"]
-MEASURES = ["step", "regret", "cumulative_regret", "simple_regret", "seconds", "outcome"]
-
-
-class RunId(NamedTuple):
-    problem: str
-    method: str
-    seed: int
+FORMAT = 2
+_OURS = [
+    "runs",
+    "failures",
+    "results.csv",
+    "experiments.csv",
+    "regret.p[dn][fg]",
+    "regret_time.p[dn][fg]",
+    "summary.md",
+    "summary.tex",
+    "overall.tex",
+]
+_ELSEWHERE = "choose another --out folder. `phidro report` reads several at once."
 
 
 class ResultFolder:
@@ -27,83 +37,133 @@ class ResultFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def check(self, config: Config) -> None:
-        """Refuse a folder that holds anything but results of this very config."""
-        if (self.path / "manifest.json").exists():
-            stored = self.config()
-            if changed := [key for key in Config.model_fields if getattr(stored, key) != getattr(config, key)]:
-                raise ValueError(
-                    f"{self.path} holds results of another config (it differs in {', '.join(changed)}); "
-                    "choose another --out folder."
-                )
-        elif taken := [path.name for pattern in _OURS for path in self.path.glob(pattern)]:
-            raise ValueError(f"{self.path} already has {taken[0]} but no manifest.json; choose another --out folder.")
+    @property
+    def has_manifest(self) -> bool:
+        return (self.path / "manifest.json").is_file()
 
-    def begin(self, config: Config, optima: dict[str, float | None], provenance: dict[str, Any]) -> None:
-        """Write the manifest. On resuming, it keeps every distinct set-up that contributed runs."""
-        setups = self.manifest()["provenance"] if (self.path / "manifest.json").exists() else []
-        versions = {setup["versions"]["phidro"] for setup in setups} - {provenance["versions"]["phidro"]}
-        if versions and any(self.path.glob("runs/*.csv")):
-            raise ValueError(
-                f"{self.path} holds runs of phidro {min(versions)}, whose methods differ from this version's; choose "
-                "another --out folder. `phidro report` still reads it."
-            )
-        setups += [] if provenance in setups else [provenance]
-        manifest = {"format": FORMAT, "config": config.model_dump(), "optima": optima, "provenance": setups}
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other runners out. The system frees the lock however this process ends."""
+        if not self.has_manifest and (taken := [path.name for pattern in _OURS for path in self.path.glob(pattern)]):
+            raise ValueError(f"{self.path} already has {taken[0]} but no manifest.json; choose another --out folder.")
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
+        except filelock.Timeout:
+            raise ValueError(f"Another runner is at work in {self.path}; wait for it, or {_ELSEWHERE}") from None
+        with lock:
+            yield
+
+    def check(self, finished: Sequence[Run], plans: Sequence[Run]) -> None:
+        """Refuse plans that give a name in this folder another meaning."""
+        by_problem, by_pair = {plan.id.problem: plan for plan in plans}, {plan.id[:2]: plan for plan in plans}
+        by_method, growing = {plan.id.method: plan for plan in plans}, {p.id for p in plans} - {r.id for r in finished}
+        for run in finished:
+            problem, method, _ = run.id
+            changes = {f"problem {problem!r}": differences(run.task, by_problem.get(problem, run).task)}
+            recipe = by_pair.get((problem, method), run).recipe
+            recipe["its definition"] = by_method.get(method, run).fingerprints.get("method")
+            changes[f"method {method!r}"] = differences(run.recipe, recipe)
+            for what, keys in changes.items():
+                if keys:
+                    raise ValueError(f"{self.path} holds runs of another {what} (it differs in {keys}); {_ELSEWHERE}")
+            if growing and run.fingerprints["phidro"] != plans[0].fingerprints["phidro"]:
+                raise ValueError(
+                    f"{self.path} holds runs of phidro {run.provenance['versions']['phidro']}, whose search differs "
+                    f"from the one installed; {_ELSEWHERE}"
+                )
+
+    def describe(self, config: Config, runs: Sequence[Run]) -> None:
+        """Write the manifest: the latest config, and the optima and distinct set-ups of the runs."""
+        setups = {json.dumps(run.provenance): run.provenance for run in runs if run.provenance}
+        optima = {run.id.problem: run.optimum for run in runs}
+        manifest = {"format": FORMAT, "config": config.model_dump(), "optima": optima, "provenance": [*setups.values()]}
         self.write("manifest.json", json.dumps(manifest, indent=2) + "\n")
 
     def manifest(self) -> dict[str, Any]:
         path = self.path / "manifest.json"
-        if not path.is_file():
+        if not self.has_manifest:
             raise ValueError(f"{self.path} has no manifest.json; give a folder that `phidro run` wrote.")
-        try:
+        with _whole(path, "it is not as `phidro run` wrote it"):
             manifest = json.loads(path.read_text(encoding="utf-8-sig"))
-            version, _, _ = manifest["format"], manifest["config"], manifest["provenance"]
-        except (ValueError, KeyError, TypeError):
-            raise ValueError(f"{path} is damaged, or was not written by `phidro run`.") from None
-        if version != FORMAT:
-            raise ValueError(f"{path} has format {version}, and this phidro reads format {FORMAT}; upgrade phidro.")
-        return manifest
+            if (version := manifest["format"]) in (1, FORMAT):
+                config = Config.model_validate(manifest["config"])
+                return {key: manifest[key] for key in ("format", "optima", "provenance")} | {"config": config}
+        raise ValueError(f"{path} has format {version}, and this phidro reads up to {FORMAT}; upgrade phidro.")
 
-    def config(self) -> Config:
-        return Config.model_validate(self.manifest()["config"])
+    def runs(self) -> list[Run]:
+        """Return the finished runs: those of the latest config in its order, and then the others."""
+        manifest = self.manifest()
+        config = manifest["config"]
+        if manifest["format"] == 1:
+            runs = [self._of_format_1(run, manifest) for run in planned_runs(config) if self._file(run, "csv").exists()]
+        else:
+            runs = [self._read(path) for path in sorted(self.path.glob("runs/[!.]*.json"))]
+        orders = [e.name for e in config.problems], [e.name for e in config.methods], config.seeds
+        places = [{item: place for place, item in enumerate(order)} for order in orders]
+        return sorted(runs, key=lambda run: [(at.get(k, len(at)), k) for at, k in zip(places, run.id, strict=True)])
 
-    def is_finished(self, run: RunId) -> bool:
-        return (self.path / "runs" / f"{_stem(run)}.csv").exists()
-
-    def save(self, run: RunId, outcome: pd.DataFrame | str) -> None:
-        """Store a run's results, or the traceback of its failure."""
+    def save(self, run: RunId, outcome: Run | str) -> None:
+        """Store a finished run, or the traceback of its failure."""
         if isinstance(outcome, str):
             self.write(f"failures/{_stem(run)}.txt", outcome)
         else:
-            self.write(f"runs/{_stem(run)}.csv", outcome.to_csv(index=False, lineterminator="\n"))
+            self.write(f"runs/{_stem(run)}.json", outcome.model_dump_json() + "\n")
             (self.path / "failures" / f"{_stem(run)}.txt").unlink(missing_ok=True)
-
-    def load(self, run: RunId, steps: int) -> pd.DataFrame:
-        """Return a finished run. Its names come from ``run``, so that one such as NA or 007 stays text."""
-        path = self.path / "runs" / f"{_stem(run)}.csv"
-        try:
-            results = pd.read_csv(path, usecols=MEASURES, dtype=float)
-            if results["step"].to_list() != list(range(1, steps + 1)) or results.iloc[-1].isna().any():
-                raise ValueError(f"it does not have steps 1 to {steps}")
-        except ValueError as error:
-            raise ValueError(f"{path} is damaged ({error}); delete it and run again.") from None
-        return results.astype({"step": int}).assign(**run._asdict())[[*RunId._fields, *MEASURES]]
 
     def failure(self, run: RunId) -> str | None:
         """Return the last line of a failed run's traceback."""
         path = self.path / "failures" / f"{_stem(run)}.txt"
         return path.read_text(encoding="utf-8").strip().rpartition("\n")[2] if path.exists() else None
 
-    def write(self, name: str, text: str) -> None:
+    def write(self, name: str, content: str | bytes) -> None:
         path = self.path / name
         path.parent.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_name(f".{path.name}.{os.getpid()}.part")
-        with unfinished.open("w", encoding="utf-8", newline="\n") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
+        try:
+            with unfinished.open("wb") as file:
+                file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            unfinished.replace(path)
+        finally:
+            unfinished.unlink(missing_ok=True)
+
+    def _file(self, run: RunId, suffix: str) -> Path:
+        return self.path / "runs" / f"{_stem(run)}.{suffix}"
+
+    def _read(self, path: Path) -> Run:
+        with _whole(path):
+            run = Run.model_validate_json(path.read_text(encoding="utf-8-sig"))
+            if not run.experiments or path.name != self._file(run.id, "json").name:
+                raise ValueError(f"it is not the run {path.stem}")
+            return run
+
+    def _of_format_1(self, run: RunId, manifest: dict[str, Any]) -> Run:
+        """Such a run is a table of measures. Its method is known only by its name and phidro's version."""
+        config, setup = manifest["config"].alone(*run), manifest["provenance"][-1]
+        with _whole(path := self._file(run, "csv")):
+            if not (text := path.read_text(encoding="utf-8-sig")).endswith("\n"):
+                raise ValueError("its last line is cut short")
+            table = pd.read_csv(io.StringIO(text), usecols=MEASURES, dtype=float, float_precision="round_trip")
+            if table.empty or table.drop(columns="simple_regret").isna().any(axis=None):
+                raise ValueError("it lacks some numbers")
+            return Run(
+                config=config,
+                fingerprints={"phidro": f"{config.methods[0].use} of {setup['versions']['phidro']}"},
+                optimum=manifest["optima"][run.problem],
+                provenance=setup,
+                experiments=table.astype(object).where(table.notna(), None).to_dict("records"),  # type: ignore[arg-type]
+            )
+
+
+@contextmanager
+def _whole(path: Path, advice: str = "delete it and run again") -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, TypeError) as error:
+        cause = error.errors()[0]["msg"].removeprefix("Value error, ") if isinstance(error, ValidationError) else error
+        raise ValueError(f"{path} is damaged ({cause}); {advice}.") from None
 
 
 def planned_runs(config: Config) -> list[RunId]:

@@ -8,13 +8,13 @@ from itertools import product
 from pathlib import Path
 
 import pandas as pd
-import pooch
 import torch
 from torch import Tensor
 
 from phidro.bench.problems import Problem, newsvendor_profit
 from phidro.space import Categorical, Real
 
+_RETRIES = 3
 _HOST = "https://raw.githubusercontent.com"
 _WANG = f"{_HOST}/doyle-lab-ucla/ochem-data/e739f4d4d2002218fd225de5e8b2e6c235cabd6b/deebo"
 
@@ -28,11 +28,14 @@ class DataFile:
 
     def read(self) -> pd.DataFrame:
         """Return the table, from ``PHIDRO_DATA_DIR`` if that is set and otherwise from the user's cache."""
+        import pooch  # only here, so that the test functions run without it
+
         folder = Path(os.environ.get("PHIDRO_DATA_DIR") or pooch.os_cache("phidro")).expanduser()
-        path = folder / self.url.rpartition("/")[2]
+        address, _, name = self.url.rpartition("/")
+        path = folder / name
         if not path.exists():
             try:
-                pooch.retrieve(self.url, self.sha256, fname=path.name, path=folder)
+                pooch.create(folder, address, registry={name: self.sha256}, retry_if_failed=_RETRIES).fetch(name)
             except (OSError, ValueError) as error:
                 cause = "its hash was wrong" if isinstance(error, ValueError) else type(error).__name__
                 raise OSError(f"Could not download {self.url} ({cause}). Save that file as {path}.") from error

@@ -1,11 +1,15 @@
 """The default method and its baselines. Each swaps parts of ``Method``; none has a loop of its own."""
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from typing import Annotated, Any
 
 import torch
 from botorch.acquisition import AcquisitionFunction
 from botorch.models.model import Model
+from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from phidro.acquisition import (
@@ -15,14 +19,14 @@ from phidro.acquisition import (
     RobustPosteriorMean,
     RobustUpperConfidenceBound,
 )
-from phidro.acquisition.analytic import standard_deviation
-from phidro.ambiguity import AmbiguitySet, MMDBall, PhiBall, data_driven_mmd_radius
+from phidro.acquisition.analytic import BETA, standard_deviation
+from phidro.ambiguity import AmbiguitySet, Ball, MMDBall, PhiBall, data_driven_mmd_radius
 from phidro.divergences import as_divergence
 from phidro.gp import ContextGP, Layout, bind
 from phidro.study import Method
 from phidro.study.method import by_chance, default_gp
 
-_BETA = 1.5  # the default method's, so that no bound wins by its width
+Width = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class ClosedForm(ContextAcquisition):
@@ -43,7 +47,7 @@ class ClosedForm(ContextAcquisition):
         return (mean + self.beta**0.5 * standard_deviation(variance)) @ weights - penalty
 
 
-def _reference_only(ball: PhiBall, n_observations: int) -> PhiBall:
+def _reference_only(ball: Ball, n_observations: int) -> Ball:
     return ball.with_radius(0)
 
 
@@ -52,7 +56,7 @@ def _worst_context(ball: PhiBall, n_observations: int) -> PhiBall:
 
 
 def _any_one_context(ball: PhiBall, n_observations: int) -> PhiBall:
-    return PhiBall(ball.contexts[:1], ball.divergence, 0)
+    return PhiBall(ball.contexts[:1], "chi2", 0)
 
 
 def _matched_mmd(ball: PhiBall, n_observations: int) -> MMDBall:
@@ -63,10 +67,10 @@ def _data_driven_mmd(ball: PhiBall, n_observations: int) -> MMDBall:
     return MMDBall(ball.contexts, data_driven_mmd_radius(n_observations), ball.weights)
 
 
-def _most_pessimistic(model: Model, ball: PhiBall, x: Tensor) -> Tensor:
+def _most_pessimistic(model: Model, ball: PhiBall, x: Tensor, beta: float) -> Tensor:
     """StableOpt's choice: the context with the smallest lower confidence bound."""
     mean, variance = bind(model, Layout.of(x, ball.contexts)).marginals(x[None])
-    return ((_BETA * variance.clamp(min=0)).sqrt() - mean)[0]
+    return ((beta * variance.clamp(min=0)).sqrt() - mean)[0]
 
 
 def _context_blind_gp(inputs: Tensor, outcomes: Tensor, d_x: int) -> Model:
@@ -87,19 +91,37 @@ class _Least(AcquisitionFunction):
         return -X.sum((-2, -1))
 
 
-_pointwise = partial(RobustUpperConfidenceBound, beta=_BETA)
+def _searching(method: Method, raw_samples: PositiveInt = 512, num_restarts: PositiveInt = 8) -> Method:
+    return replace(method, raw_samples=raw_samples, num_restarts=num_restarts)
+
+
+def _bound(
+    make: Callable[[float], Method], beta: Width = BETA, raw_samples: PositiveInt = 512, num_restarts: PositiveInt = 8
+) -> Method:
+    """Every bound has the default method's beta unless a config says otherwise, so that none wins by its width."""
+    return _searching(make(beta), raw_samples, num_restarts)
+
+
+def _with(acquisition: Callable = RobustUpperConfidenceBound, **parts: Any) -> Callable[..., Method]:
+    return partial(_bound, lambda beta: Method(acquisition=partial(acquisition, beta=beta), **parts))
+
+
+def _stableopt(beta: float) -> Method:
+    bound, context = partial(RobustUpperConfidenceBound, beta=beta), partial(_most_pessimistic, beta=beta)
+    return Method(ambiguity=_worst_context, acquisition=bound, context=context)
+
 
 METHODS = {
-    "phidro": Method(),
-    "mean": Method(ambiguity=_reference_only),
-    "average": Method(acquisition=RobustAverageConfidenceBound),
-    "pointwise": Method(acquisition=_pointwise),
-    "dual": Method(acquisition=partial(DualUpperConfidenceBound, beta=_BETA)),
-    "closed_form": Method(acquisition=partial(ClosedForm, beta=_BETA), criterion=partial(ClosedForm, beta=0)),
-    "mmd": Method(ambiguity=_matched_mmd, acquisition=_pointwise, criterion=RobustPosteriorMean),
-    "mmd_data_driven": Method(ambiguity=_data_driven_mmd, acquisition=_pointwise, criterion=RobustPosteriorMean),
-    "stableopt": Method(ambiguity=_worst_context, acquisition=_pointwise, context=_most_pessimistic),
-    "gp_ucb": Method(model=_context_blind_gp, ambiguity=_any_one_context, acquisition=_pointwise, context=by_chance),
+    "phidro": partial(_searching, Method()),
+    "mean": partial(_searching, Method(ambiguity=_reference_only)),
+    "average": _with(RobustAverageConfidenceBound),
+    "pointwise": _with(),
+    "dual": _with(DualUpperConfidenceBound),
+    "closed_form": _with(ClosedForm, criterion=partial(ClosedForm, beta=0)),
+    "mmd": _with(ambiguity=_matched_mmd, criterion=RobustPosteriorMean),
+    "mmd_data_driven": _with(ambiguity=_data_driven_mmd, criterion=RobustPosteriorMean),
+    "stableopt": partial(_bound, _stableopt),
+    "gp_ucb": _with(model=_context_blind_gp, ambiguity=_any_one_context, context=by_chance),
     "random": Method(acquisition=None),
     "nothing": Method(fit=lambda model: None, acquisition=_Least, criterion=_Least, context=by_chance, raw_samples=8),
 }

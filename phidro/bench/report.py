@@ -1,143 +1,173 @@
-"""Turning a folder of runs into results.csv, summary tables and regret curves."""
+"""Turning folders of runs into tables of results, summaries and regret curves."""
 
 import math
-from dataclasses import dataclass
-from itertools import cycle
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import product
 from pathlib import Path
 
-import matplotlib
 import pandas as pd
-import scipy.stats
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
+from phidro.bench import fingerprint
+from phidro.bench.config import Evaluation
+from phidro.bench.curves import drawn
+from phidro.bench.environment import Environment, Replay, environment_of
 from phidro.bench.folder import ResultFolder, planned_runs
-from phidro.plots import COLOURS
-
-_STYLES = [(colour, line) for line in ("-", "--", ":", "-.") for colour in COLOURS]
-_MEASURES = {"simple_regret": "Simple regret", "cumulative_regret": "Cumulative regret"}
+from phidro.bench.lookup import find_problem
+from phidro.bench.record import MEASURES, Run, RunId, differences
+from phidro.bench.tables import RUN, as_latex, as_markdown, overall, summarize
 
 
 @dataclass(frozen=True)
 class Report:
-    """The summary table, and a line for each run that failed or has not finished."""
+    """What a report says, and where it is.
+
+    Attributes:
+        table: The summary, with a row for each problem and method.
+        missing: A line for each run that failed or has not finished.
+        overall: The summary over problems, with a row for each method.
+        folder: Where the files are.
+        errors: A line for each cause that kept some files from being written.
+    """
 
     table: pd.DataFrame
     missing: list[str]
+    overall: pd.DataFrame
+    folder: Path
+    errors: list[str] = field(default_factory=list)
 
 
-def write_report(out: Path) -> Report:
-    """Write ``results.csv``, ``regret.png``, ``regret.pdf``, ``summary.md`` and ``summary.tex`` from finished runs."""
-    folder = ResultFolder(Path(out))
-    config = folder.config()
-    problems, methods = ([entry.name for entry in entries] for entries in (config.problems, config.methods))
-    runs = sorted(planned_runs(config), key=lambda run: (problems.index(run.problem), methods.index(run.method)))
-    left = [run for run in runs if not folder.is_finished(run)]
-    missing = [f"{run.problem}, {run.method}, seed {run.seed}: {folder.failure(run) or 'not finished'}" for run in left]
-    notes = "\nRuns left out:\n\n" + "".join(f"    {line}\n" for line in missing) if missing else ""
-    if len(missing) == len(runs):
-        folder.write("summary.md", notes)
-        return Report(pd.DataFrame(), missing)
+def write_report(
+    out: Path,
+    *others: Path,
+    into: Path | None = None,
+    divergence: str | None = None,
+    radius: float | None = None,
+    reach: float = 0.1,
+) -> Report:
+    """Write the tables and figures of the finished runs in some folders.
 
-    results = pd.concat(
-        [folder.load(run, config.of(run.problem).steps) for run in runs if run not in left], ignore_index=True
-    )
-    # A series has no one optimum, and what counts there is the realised outcome.
-    table = summarize(results, with_outcomes=None in folder.manifest()["optima"].values())
-    folder.write("results.csv", results.to_csv(index=False, lineterminator="\n"))
-    folder.write("summary.md", as_markdown(table) + notes)
-    folder.write("summary.tex", as_latex(table))
-    with matplotlib.rc_context({"pdf.fonttype": 42}):  # publishers refuse the default Type 3 fonts
-        figure = regret_figure(results, methods)
-        for suffix in ("png", "pdf"):
-            figure.savefig(folder.path / f"regret.{suffix}", dpi=150)
-    return Report(table, missing)
-
-
-def summarize(results: pd.DataFrame, with_outcomes: bool) -> pd.DataFrame:
-    """Return a table of text with a row per problem and method, in the order of the results.
-
-    Figures are means over seeds ± their standard errors. Each "Δ" is the 95% t-interval of the difference from the
-    problem's first method, paired by seed.
+    Args:
+        out: A folder that ``run_config`` wrote.
+        others: More of them.
+        into: Where to write. By default ``out`` itself, or a new folder for several or for another ball.
+        divergence: With ``radius``, another ball in which to measure regret. This imports the problems.
+        radius: That ball's size.
+        reach: The normalised regret to which experiments are counted.
     """
-    runs = results.groupby(["problem", "method", "seed"], sort=False)
-    measures = {"simple regret": runs["simple_regret"].last(), "cumulative regret": runs["cumulative_regret"].last()}
-    if with_outcomes:
-        worst_tenth = runs["outcome"].apply(lambda run: run.nsmallest(math.ceil(len(run) / 10)).mean())
-        measures = {"mean outcome": runs["outcome"].mean(), "worst tenth": worst_tenth} | measures
-    finals = pd.DataFrame(measures)
-    rows = []
-    for problem, of_problem in finals.groupby("problem", sort=False):
-        by_method = {name: each.droplevel([0, 1]) for name, each in of_problem.groupby("method", sort=False)}
-        first = next(iter(by_method.values()))
-        for method, seeds in by_method.items():
-            row = {"problem": problem, "method": method, "seeds": str(len(seeds))}
-            for position, name in enumerate(measures):
-                row[name] = _mean_and_error(seeds[name])
-                if position < 2:
-                    row[f"Δ {name}"] = "" if seeds is first else _interval((seeds[name] - first[name]).dropna())
-            rows.append(row)
-    return pd.DataFrame(rows)
+    if not 0 <= reach < math.inf:
+        raise ValueError(f"reach must be a number >= 0, such as 0.1; got {reach}.")
+    if divergence is not None and radius is None:
+        raise ValueError(f"Give a radius for {divergence}, since a radius means something else in each divergence.")
+    folders = [ResultFolder(Path(each)) for each in (out, *others)]
+    target = _target(folders, into, "" if radius is None else "-".join(filter(None, [divergence, f"{radius:g}"])))
+    by_folder = [folder.runs() for folder in folders]
+    if radius is not None:
+        by_folder = _rescored(by_folder, divergence, radius)
+    runs, missing, notes = _merged(folders, by_folder)
+    notes += "\nRuns left out:\n\n" + "".join(f"    {line}\n" for line in missing) if missing else ""
+    if not runs:
+        target.write("summary.md", notes)
+        return Report(pd.DataFrame(), missing, pd.DataFrame(), target.path)
+
+    results = _stacked(runs, lambda run: run.results().assign(experiments=lambda t: t["step"] + run.config.initial))
+    # A series has no one optimum, and what counts there is the realised outcome.
+    table = summarize(results, with_outcomes=any(run.optimum is None for run in runs.values()))
+    ranking = overall(results, reach)
+    files: dict[str, Callable[[], str | bytes]] = {
+        "results.csv": lambda: results[RUN + MEASURES].to_csv(index=False, lineterminator="\n"),
+        "summary.md": lambda: f"{as_markdown(table)}\n{as_markdown(ranking)}{notes}",
+        "summary.tex": partial(as_latex, table),
+        "overall.tex": partial(as_latex, ranking),
+    }
+    if recorded := {name: run for name, run in runs.items() if run.parameters}:
+        files["experiments.csv"] = lambda: _stacked(recorded, Run.queries).to_csv(index=False, lineterminator="\n")
+    for stem, suffix in product(["regret", "regret_time"], ["png", "pdf"]):
+        files[f"{stem}.{suffix}"] = partial(drawn, results, stem == "regret_time", suffix)
+    return Report(table, missing, ranking, target.path, _write_each(target, files))
 
 
-def as_markdown(table: pd.DataFrame) -> str:
-    """Return a summary as a Markdown table."""
-    lines = [list(table.columns), ["---"] * table.shape[1], *table.to_numpy().tolist()]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+def _target(folders: Sequence[ResultFolder], into: Path | None, ball: str) -> ResultFolder:
+    """A folder of runs holds no report but its own."""
+    first, *others = (folder.path for folder in folders)
+    if into is None:
+        into = first.resolve().with_name("+".join(each.path.resolve().name for each in folders)) if others else first
+        into = into / f"rescored-{ball.replace(':', '-')}" if ball else into
+    target = ResultFolder(Path(into))
+    if target.has_manifest and (others or ball or target.path.resolve() != first.resolve()):
+        raise ValueError(f"{into} holds runs and their own report; choose another --out folder.")
+    return target
 
 
-def as_latex(table: pd.DataFrame) -> str:
-    """Return a summary as a LaTeX table for the booktabs package."""
-    styled = table.style.hide(axis="index").format(escape="latex")
-    latex = styled.to_latex(hrules=True, column_format="ll" + "r" * (table.shape[1] - 2))
-    return latex.replace("±", r"$\pm$").replace("Δ", r"$\Delta$")
+def _rescored(by_folder: list[list[Run]], divergence: str | None, radius: float) -> list[list[Run]]:
+    worlds: dict[str, Environment | Replay] = {}
+
+    def rescored(run: Run) -> Run:
+        if not run.parameters:
+            raise ValueError("A folder of format 1 does not hold its decisions, so it cannot be rescored.")
+        ball = {"divergence": divergence or run.config.evaluation_ball[0], "radius": radius}
+        evaluation = Evaluation.checked(run.config.evaluation.model_dump() | ball)
+        run = run.model_copy(update={"config": run.config.model_copy(update={"evaluation": evaluation})})
+        if (task := str(run.task)) not in worlds:
+            problem = find_problem(use := run.config.problems[0].use)
+            if fingerprint.of_problem(problem, use) != run.fingerprints["problem"]:
+                raise ValueError(f"{use} has changed since these runs, so it cannot rescore them.")
+            worlds[task] = environment_of(problem, run.config)
+        return run.scored(worlds[task])
+
+    return [[rescored(run) for run in runs] for runs in by_folder]
 
 
-def _mean_and_error(values: pd.Series) -> str:
-    return _figure(values.mean(), 3) + (f" ± {_figure(scipy.stats.sem(values), 2)}" if len(values) > 1 else "")
+def _merged(folders: Sequence[ResultFolder], by_folder: list[list[Run]]) -> tuple[dict[RunId, Run], list[str], str]:
+    """Return the runs by their labels, those that are missing, and notes. A name that means two methods is numbered."""
+    merged, left, notes = dict[RunId, Run](), dict[RunId, str](), ""
+    for number, (folder, runs) in enumerate(zip(folders, by_folder, strict=True), 1):
+        by_problem = {name.problem: run for name, run in merged.items()}
+        by_seed = {(name.problem, name.seed): run for name, run in merged.items()}
+        labels = dict[str, str]()
+        by_pair = {name[:2]: run for name, run in merged.items()}
+        for run in runs:
+            problem, method, seed = run.id
+            _check_comparable(folder, run, by_problem.get(problem, run), by_seed.get((problem, seed), run))
+            twin = by_pair.get(run.id[:2], run)
+            if differences(run.recipe, twin.recipe) or run.fingerprints["phidro"] != twin.fingerprints["phidro"]:
+                labels[method] = f"{method} ({number})"
+        if labels:
+            notes += f"\nMethods marked ({number}) are from folder {number}, and differ from those of the same name.\n"
+        for run in runs:
+            merged.setdefault(run.id._replace(method=labels.get(run.id.method, run.id.method)), run)
+        for each in planned_runs(folder.manifest()["config"]):
+            left[each._replace(method=labels.get(each.method, each.method))] = folder.failure(each) or "not finished"
+    missing = ["{}, {}, seed {}: ".format(*name) + cause for name, cause in left.items() if name not in merged]
+    places = {problem: place for place, problem in enumerate(dict.fromkeys(name.problem for name in merged))}
+    return dict(sorted(merged.items(), key=lambda pair: places[pair[0].problem])), missing, notes
 
 
-def _interval(differences: pd.Series) -> str:
-    if len(differences) < 2:
-        return ""
-    margin = scipy.stats.t.ppf(0.975, len(differences) - 1) * scipy.stats.sem(differences)
-    return f"[{_figure(differences.mean() - margin, 2)}, {_figure(differences.mean() + margin, 2)}]"
+def _check_comparable(folder: ResultFolder, run: Run, of_problem: Run, of_seed: Run) -> None:
+    """Format 1 does not say what its problems were, so there the optimum has to tell."""
+    keys, unsure = differences(run.task, of_problem.task), not (run.parameters and of_problem.parameters)
+    if unsure and not math.isclose(run.optimum or 0, of_problem.optimum or 0, rel_tol=1e-6, abs_tol=1e-9):
+        keys = keys or "its optimum"
+    if run.start != of_seed.start:
+        keys = keys or f"the stretch of seed {run.id.seed}"
+    if keys:
+        raise ValueError(f"In {folder.path}, {run.id.problem!r} is another problem than before (it differs in {keys}).")
 
 
-def _figure(number: float, digits: int) -> str:
-    return f"{number:.0f}" if abs(number) >= 10**digits - 0.5 else f"{number:.{digits}g}"
+def _stacked(runs: Mapping[RunId, Run], table: Callable[[Run], pd.DataFrame]) -> pd.DataFrame:
+    return (
+        pd.concat({name: table(run) for name, run in runs.items()}, names=RUN).reset_index(RUN).reset_index(drop=True)
+    )
 
 
-def regret_figure(results: pd.DataFrame, methods: list[str]) -> Figure:
-    """Return mean regret over seeds with standard-error bands: a panel per problem and measure."""
-    problems, styles = results["problem"].unique(), dict(zip(methods, cycle(_STYLES), strict=False))
-    if len(problems) == 1:
-        figure = Figure(figsize=(8, 3.4), layout="constrained")
-        panels = figure.subplots(1, 2, squeeze=False).T
-    else:
-        figure = Figure(figsize=(max(3.1 * len(problems), 8), 5.8), layout="constrained")
-        panels = figure.subplots(2, len(problems), squeeze=False)
-    for row, (measure, label) in zip(panels, _MEASURES.items(), strict=True):
-        row[0].set_ylabel(label)
-        for axes, problem in zip(row, problems, strict=True):
-            _draw(axes, results[results["problem"] == problem].dropna(subset=measure), measure, styles)
-            axes.set(title=problem, xlabel="Step")
-    lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
-    shown = [method for method in methods if method in lines]
-    figure.legend([lines[name] for name in shown], shown, loc="outside lower center", ncols=6, frameon=False)
-    return figure
-
-
-def _draw(axes: Axes, results: pd.DataFrame, measure: str, styles: dict[str, tuple[str, str]]) -> None:
-    curves = results.groupby(["method", "step"])[measure].agg(["mean", "sem"])
-    for rank, (method, (colour, line)) in enumerate(styles.items()):
-        if method in curves.index:
-            mean, error = curves.loc[method]["mean"], curves.loc[method]["sem"]
-            width, order = (1.4, 3) if rank else (2.2, 4)  # the first method stands out
-            axes.plot(mean, color=colour, linestyle=line, linewidth=width, label=method, zorder=order)
-            axes.fill_between(mean.index, mean - error, mean + error, color=colour, alpha=0.13, linewidth=0)
-    means = curves["mean"]
-    if measure == "simple_regret" and 0 < 30 * means.min() < means.max():
-        axes.set(yscale="log", ylim=(means.min() / 2, means.max() * 2))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25, linewidth=0.5)
+def _write_each(folder: ResultFolder, files: Mapping[str, Callable[[], str | bytes]]) -> list[str]:
+    """Write every file that can be, and return a line for each cause of failure."""
+    failed = defaultdict(list)
+    for name, content in files.items():
+        try:
+            folder.write(name, content())
+        except Exception as error:
+            failed[getattr(error, "strerror", None) or str(error).strip().partition("\n")[0]].append(name)
+    return [f"Could not write {', '.join(names)}: {cause}" for cause, names in failed.items()]

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import torch
 from botorch.acquisition.objective import PosteriorTransform, ScalarizedPosteriorTransform
@@ -79,6 +80,11 @@ def members(model: Model) -> list[Model]:
     if type(model) in (ModelList, ModelListGP):
         return [member for inner in model.models for member in members(inner)]
     return [model]
+
+
+def device_of(model: Model) -> torch.device:
+    """Return where a model's numbers are."""
+    return next((each.device for each in chain(model.parameters(), model.buffers())), torch.get_default_device())
 
 
 def _dispatch(

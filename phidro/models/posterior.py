@@ -134,7 +134,8 @@ class RobustPosterior(Posterior):
         sample_shape = torch.Size([1] if sample_shape is None else sample_shape)
         shape = sample_shape + self.base_sample_shape
         require_memory(shape.numel(), f"A table of base samples of shape {tuple(shape)}", self.device)
-        return self.rsample_from_base_samples(sample_shape, torch.randn(shape, dtype=torch.float32, device=self.device))
+        normals = torch.randn(shape, dtype=torch.float32, device="cpu")  # so that a seed means the same everywhere
+        return self.rsample_from_base_samples(sample_shape, normals.to(self.device))
 
     def rsample_from_base_samples(self, sample_shape: torch.Size, base_samples: Tensor) -> Tensor:
         if base_samples.shape != (expected := (*sample_shape, *self.base_sample_shape)):

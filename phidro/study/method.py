@@ -60,8 +60,8 @@ def most_uncertain(model: Model, ball: AmbiguitySet, x: Tensor) -> Tensor:
 
 
 def by_chance(model: Model | None, ball: AmbiguitySet, x: Tensor) -> Tensor:
-    """Draw the context from the reference distribution."""
-    return ball.weights / torch.empty_like(ball.weights).exponential_()
+    """Draw the context from the reference distribution, with the CPU's generator on every device."""
+    return ball.weights / torch.empty_like(ball.weights, device="cpu").exponential_().to(ball.weights)
 
 
 @dataclass(frozen=True)

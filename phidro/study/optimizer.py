@@ -14,6 +14,7 @@ from torch import Tensor
 from phidro.ambiguity import AmbiguitySet, Ball, CoverDistribution, as_distance, as_radius_rule
 from phidro.ambiguity.radius import RadiusRule, check_rule
 from phidro.divergences import Divergence
+from phidro.memory import usable
 from phidro.seeding import derive_seed, seeded
 from phidro.space import ConstrainedDomain, Domain, LinearConstraint, Parameter, Row, Space
 from phidro.study.belief import MOST_ROUGH_CONTEXTS, Belief, Results, inputs_of
@@ -101,7 +102,7 @@ class Optimizer:
                 "No ball around observed values of a Real context can cover its distribution; use radius='decay:2.71', "
                 "'value:LEVEL' or a constant."
             )
-        self._seed, self._choose_context, self._device = int(seed), choose_context, torch.device(device)
+        self._seed, self._choose_context, self._device = int(seed), choose_context, usable(device)
         self._n_initial, self._method = n_initial, method or Method()
         self._maximize, self._refit_every = maximize, refit_every
         self._history = Ledger(self._decisions, self._contexts, outcome, choose_context)

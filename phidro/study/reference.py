@@ -164,6 +164,11 @@ def given_contexts(reference: GivenReference, space: Space, n: int, seed: int) -
     return _tally(rows, normalize_weights(weights, len(rows), torch.device("cpu")).tolist(), space, None)
 
 
+def observed_contexts(rows: Sequence[Row], space: Space) -> WeightedContexts:
+    """Return the contexts of some rows, each as often as it occurs."""
+    return _tally(list(rows), [1.0] * len(rows), space, len(rows))
+
+
 class Reference:
     """A study's setting for its reference, checked. About ``n`` contexts stand for a continuous one."""
 
@@ -184,7 +189,7 @@ class Reference:
             raise ValueError("No context has been observed yet, so there is no reference; tell an experiment first.")
         drawn = drawn[-self.setting.size :] if isinstance(self.setting, SlidingWindow) else drawn
         if not isinstance(self.setting, KernelDensity):
-            return _tally(drawn, [1.0] * len(drawn), self.space, len(drawn))
+            return observed_contexts(drawn, self.space)
         observed = [[row[name] for name in self.space.parameters] for row in drawn]
         if self._latest is None or self._latest[0] != observed:  # one answer asks for the same rows several times
             contexts, weights = _smoothed(drawn, self.space, self.setting.bandwidth, self.n, self.seed)

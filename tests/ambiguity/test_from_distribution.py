@@ -154,9 +154,9 @@ def test_contexts_follow_the_seed_and_the_type_and_leave_the_random_state_alone(
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", [dist.Normal, dist.Gamma])
-def test_contexts_are_on_the_device_of_the_distribution(family):
-    ball = PhiBall.from_distribution(family(tensor([2, 2]).cuda(), 1), "kl", 0)
-    assert ball.contexts.is_cuda
+def test_contexts_are_on_the_device_of_the_distribution(family, device):
+    ball = PhiBall.from_distribution(family(tensor([2, 2]).to(device), 1), "kl", 0)
+    assert ball.contexts.device.type == device
     assert (ball.weights @ ball.contexts).tolist() == pytest.approx([2, 2], abs=0.01)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import time
+from functools import partial
 
 import phidro
 from phidro.bench import Problem
@@ -40,3 +41,12 @@ broken = phidro.Method(acquisition=_fail)
 unfit = phidro.Method(fit=_out_of_memory)
 fatal = phidro.Method(fit=lambda model: os._exit(137))
 slow = phidro.Method(acquisition=_dawdle)
+
+
+def formulas():
+    kinds = {"kind": phidro.Categorical(["=1+1", "plain"])}, {"n": phidro.Integer(1, 2)}
+    return Problem(*kinds, lambda x, c: (x + c)[..., 0], [{"n": 1}, {"n": 2}])
+
+
+def with_options(label: str, count: int = 1, **untyped):
+    return phidro.Method(raw_samples=count, criterion=partial(print, label, **untyped))

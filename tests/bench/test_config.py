@@ -1,8 +1,11 @@
+from unittest.mock import patch
+
 import pytest
 from typer.testing import CliRunner
 
 from phidro.bench import load_config, run_config, write_report
 from phidro.bench.config import shipped_configs
+from phidro.bench.lookup import find_method
 from phidro.bench.measured import MEASURED
 from phidro.cli import app
 from tests.bench.test_problems import skip_without_data
@@ -34,6 +37,11 @@ def test_a_file_as_people_save_it_means_the_same(tmp_path):
         ("[random]", "[{name: ../up, use: mean}]", "must start with a letter or digit"),
         ("[random]", "[no_such_module:method]", "Could not import the method"),
         ("[random]", "[math:pi]", "must be a Method"),
+        ("[random]", "[{name: pointwise, options: {bet: 1}}]", "options of pointwise are ['beta', 'raw_samples'"),
+        ("[random]", "[{name: pointwise, options: {beta: -1}}]", "option beta of pointwise is '-1'"),
+        ("[random]", "[{name: random, options: {beta: 1}}]", "takes no options"),
+        ("[random]", "[{name: pointwise, options: {beta: []}}]", "from 1 to 100 settings"),
+        ("[random]", "[{name: phidro, divergence: wasserstein, radius: schedule}]", "wasserstein has no phi"),
         (CLEAN, "", "must hold 'key: value' lines"),
         (CLEAN, "\udcb5", "not UTF-8"),
     ],
@@ -45,6 +53,22 @@ def test_a_mistake_gives_one_line_and_writes_nothing(tmp_path, old, new, message
     [line] = outcome.stderr.splitlines()
     assert message in line
     assert not (tmp_path / "out").exists()
+
+
+def test_options_reach_a_method_in_their_types_and_a_list_sweeps_one(tmp_path):
+    own = "{name: own, use: 'tests.bench.own_parts:with_options', options: {label: 007, count: 3, a: .5, b: True}}"
+    methods = f"[{{name: pointwise, options: {{beta: [0.5, 4]}}}}, {{name: mean, batch: [1, 8]}}, {own}]"
+    (tmp_path / "config.yaml").write_text(CLEAN.replace("[random]", methods))
+    entries = load_config(tmp_path / "config.yaml").methods
+    assert [each.name for each in entries[:4]] == [
+        "pointwise beta=0.5",
+        "pointwise beta=4",
+        "mean batch=1",
+        "mean batch=8",
+    ]
+    narrow, wide, _, _, own = (find_method(each.use, each.options) for each in entries)
+    assert (narrow.acquisition.keywords, wide.acquisition.keywords, entries[3].batch) == ({"beta": 0.5}, {"beta": 4}, 8)
+    assert (own.raw_samples, own.criterion.args, own.criterion.keywords) == (3, ("007",), {"a": 0.5, "b": True})
 
 
 @pytest.mark.parametrize("name", shipped_configs())
@@ -62,6 +86,7 @@ def test_a_short_twin_of_each_shipped_config_runs(name, tmp_path):
     short["evaluation"] = config.evaluation.model_copy(update={"contexts": 64})
     short["methods"] = [method.model_copy(update={"problems": None}) for method in config.methods]
     run_config(config.model_copy(update=short), tmp_path, "cpu")
-    report = write_report(tmp_path)
+    with patch("phidro.bench.report.drawn", return_value=b""):
+        report = write_report(tmp_path)
     assert report.missing == []
     assert report.table["method"].tolist() == [method.name for method in config.methods]

@@ -5,6 +5,7 @@ import os
 import threading
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import scipy.optimize
@@ -14,7 +15,7 @@ from scipy.special import ndtr
 
 from phidro.bench import Config, measured, problems
 from phidro.bench.environment import environment_of
-from phidro.bench.runner import find_problem
+from phidro.bench.lookup import find_problem
 from phidro.space import Real, Space
 
 
@@ -116,6 +117,7 @@ def served(tmp_path, monkeypatch):
     """A table on a loopback server, and an empty data folder."""
     (tmp_path / "table.csv").write_bytes(b"a\n1\n")
     monkeypatch.setenv("PHIDRO_DATA_DIR", str(tmp_path / "data"))
+    monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda seconds: None))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     handler = partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
@@ -134,6 +136,13 @@ def test_data_is_downloaded_once_and_a_changed_copy_is_refused_and_kept(served, 
     with pytest.raises(OSError, match="not the expected file"):
         file.read()
     assert (tmp_path / "data/table.csv").read_text() == "a\n2\n"
+
+
+def test_a_download_is_tried_again(served, tmp_path, monkeypatch):
+    (tmp_path / "table.csv").rename(tmp_path / "late.csv")
+    pause = SimpleNamespace(sleep=lambda seconds: (tmp_path / "late.csv").rename(tmp_path / "table.csv"))
+    monkeypatch.setattr("pooch.core.time", pause)
+    assert served[1].read()["a"].tolist() == [1]
 
 
 def test_a_download_with_the_wrong_hash_is_not_kept(served, tmp_path):

@@ -6,7 +6,9 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import pandas as pd
 import pytest
@@ -15,6 +17,7 @@ import yaml
 from typer.testing import CliRunner
 
 from phidro import Optimizer
+from phidro.bench import fingerprint
 from phidro.cli import app
 
 OWN = "tests.bench.own_parts"
@@ -35,8 +38,14 @@ def arguments(folder, **changes):
     return ["run", str(folder / "config.yaml"), "--out", str(folder / "out")]
 
 
-def run(folder, *options, **changes):
-    return CliRunner().invoke(app, [*arguments(folder, **changes), *options])
+def invoke(*arguments, figures=False):
+    """Figures take longer than these runs do, so they are drawn only where they are looked at."""
+    with nullcontext() if figures else patch("phidro.bench.report.drawn", return_value=b""):
+        return CliRunner().invoke(app, list(map(str, arguments)))
+
+
+def run(folder, *options, figures=False, **changes):
+    return invoke(*arguments(folder, **changes), *options, figures=figures)
 
 
 def results(folder):
@@ -49,13 +58,13 @@ def same_results(first, second):
 
 def wait_for_a_run(folder):
     deadline = time.monotonic() + 120
-    while not list(folder.glob("out/runs/*.csv")):
+    while not list(folder.glob("out/runs/*.json")):
         assert time.monotonic() < deadline
         time.sleep(0.02)
 
 
 def test_a_run_writes_true_regrets_figures_and_tables(tmp_path):
-    outcome = run(tmp_path)
+    outcome = run(tmp_path, figures=True)
     assert outcome.exit_code == 0, outcome.output
     table = results(tmp_path)
     assert table[["problem", "method"]].drop_duplicates().to_numpy().tolist() == [["007", "phidro"], ["007", "NA"]]
@@ -69,8 +78,9 @@ def test_a_run_writes_true_regrets_figures_and_tables(tmp_path):
 
     out = tmp_path / "out"
     assert json.loads((out / "manifest.json").read_text())["optima"] == {"007": pytest.approx(-0.75)}
-    assert (out / "regret.png").read_bytes().startswith(b"\x89PNG")
-    assert (out / "regret.pdf").read_bytes().startswith(b"%PDF")
+    for name in ("regret", "regret_time"):
+        assert (out / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+        assert (out / f"{name}.pdf").read_bytes().startswith(b"%PDF")
     finals = table[table["step"] == 4].pivot(index="seed", columns="method", values="cumulative_regret")
     low, high = scipy.stats.ttest_rel(finals["NA"], finals["phidro"]).confidence_interval()
     for text in (outcome.stdout, (out / "summary.md").read_text()):
@@ -93,7 +103,7 @@ def test_a_killed_runner_resumes_and_keeps_its_finished_runs(tmp_path):
     with subprocess.Popen(command, cwd=Path(__file__).parents[2]) as process:
         wait_for_a_run(tmp_path / "cut")
         process.kill()
-    kept = {path: path.read_bytes() for path in tmp_path.glob("cut/out/runs/*.csv")}
+    kept = {path: path.read_bytes() for path in tmp_path.glob("cut/out/runs/*.json")}
     partial = CliRunner().invoke(app, ["report", str(tmp_path / "cut/out")])
     assert partial.exit_code == 1
     assert "seed 2: not finished" in partial.stderr
@@ -148,16 +158,14 @@ def test_a_batch_is_asked_for_before_any_of_its_results_is_known(tmp_path, monke
     calls, ask = [], Optimizer.ask
     monkeypatch.setattr(Optimizer, "ask", lambda self, n: calls.append((len(self.history), n)) or ask(self, n))
     assert run(tmp_path, methods=[{"name": "plates", "use": "phidro", "batch": 3}], steps=7, seeds=1).exit_code == 0
-    assert calls[6:] == [(6, 3), (9, 3), (12, 1)]
+    assert calls[-3:] == [(6, 3), (9, 3), (12, 1)]
 
 
-def test_runs_of_another_version_are_reported_but_never_mixed_with_new_ones(tmp_path):
-    run(tmp_path, methods=["random"], seeds=2)
-    path = tmp_path / "out/manifest.json"
-    path.write_text(re.sub(r'"phidro": "[^"]*"', '"phidro": "0.0.1"', path.read_text()))
-    assert CliRunner().invoke(app, ["report", str(tmp_path / "out")]).exit_code == 0
-    next(tmp_path.glob("out/runs/*.csv")).unlink()
-    assert "holds runs of phidro 0.0.1" in run(tmp_path, methods=["random"], seeds=2).stderr
+def test_runs_of_another_search_are_reported_but_never_mixed_with_new_ones(tmp_path, monkeypatch):
+    run(tmp_path, methods=["nothing"], seeds=1)
+    monkeypatch.setattr(fingerprint, "of_search", lambda: "a later one")
+    assert run(tmp_path, methods=["nothing"], seeds=1).exit_code == 0
+    assert "whose search differs" in run(tmp_path, methods=["nothing"], seeds=2).stderr
 
 
 def test_a_run_that_kills_its_process_stops_no_other(tmp_path):
@@ -169,8 +177,8 @@ def test_a_run_that_kills_its_process_stops_no_other(tmp_path):
 
 def test_a_damaged_run_is_named(tmp_path):
     run(tmp_path, methods=["random"], seeds=1)
-    [path] = tmp_path.glob("out/runs/*.csv")
-    path.write_text(path.read_text()[:-60])
+    [path] = tmp_path.glob("out/runs/*.json")
+    path.write_text(path.read_text()[:-6])
     assert f"{path} is damaged" in CliRunner().invoke(app, ["report", str(tmp_path / "out")]).stderr
 
 
@@ -191,13 +199,19 @@ def test_a_dask_cluster_finishes_every_run_after_losing_a_worker(tmp_path):
         cluster.get_client() as client,
     ):
         command = [sys.executable, "-c", "from phidro.cli import app; app()", *arguments(tmp_path / "far", **slow)]
+        client.get_task_stream()  # starts the record
         with subprocess.Popen(
             [*command, "--scheduler", cluster.scheduler_address], cwd=Path(__file__).parents[2]
         ) as far:
             wait_for_a_run(tmp_path / "far")
-            busy = next(worker for worker, tasks in client.processing().items() if tasks)
+            busy = client.get_task_stream()[0]["worker"]  # which has finished a run
+            while any(task.state == "memory" for task in list(cluster.scheduler.tasks.values())):
+                assert far.poll() is None
+                time.sleep(0.02)
             os.kill(client.run(os.getpid, workers=[busy])[busy], signal.SIGKILL)
             assert far.wait(180) == 0
+        finished = [each.key for each in cluster.scheduler.transition_log if each.finish == "memory"]
+        assert len(finished) == len(set(finished)) == 6
     run(tmp_path / "near", **slow)
     assert same_results(tmp_path / "far", tmp_path / "near")
 

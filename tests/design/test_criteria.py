@@ -243,7 +243,7 @@ def test_sampled_counts_have_the_gradient_of_the_exact_sum():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("point", [1.0, 300.0])
-def test_cuda_gives_the_gain_on_the_device(point):
-    gain = expected_information_gain(Normal(tensor([0]).cuda(), 1.0), linear, tensor([point]).cuda())
-    assert gain.value.is_cuda
+def test_a_gpu_gives_the_gain_on_the_device(point, device):
+    gain = expected_information_gain(Normal(tensor([0]).to(device), 1.0), linear, tensor([point]).to(device))
+    assert gain.value.device.type == device
     assert gain.value.item() == pytest.approx(math.log1p(point**2) / 2, abs=0.02)

@@ -115,7 +115,7 @@ def test_vmap_over_any_argument_is_a_loop(name, dims):
 def test_a_ball_composes_too_and_only_the_value_carries_derivatives():
     ball, values = phidro.PhiBall(rand(N, 1), "kl", 0.2), rand(3, N).float().requires_grad_()
     result = ball.worst_case(values)
-    assert not (result.weights.requires_grad or result.lam.requires_grad or result.b.requires_grad)
+    assert not any(each.requires_grad for each in (result.weights, result.lam, result.b))
     torch.testing.assert_close(torch.vmap(func.grad(lambda v: ball.worst_case(v).value))(values), result.weights)
     assert func.hessian(lambda v: ball.worst_case(v).value)(values[0]).dtype == torch.float32
 

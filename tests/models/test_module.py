@@ -115,14 +115,14 @@ def test_no_tensor_is_made_on_the_default_device(name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", KINDS)
-def test_a_gpu_gives_the_same_moments(name):
+def test_a_gpu_gives_the_same_moments(name, device):
     model, x = robust(MODELS[name](), BALL), rand(3, 2)
     expected = model.posterior(x)
     mean, deviation = expected.mean, expected.variance.sqrt()
-    actual = model.train().to("cuda").posterior(x.cuda()).mean
-    assert actual.is_cuda
+    actual = model.train().to(device).posterior(x.to(device)).mean
+    assert actual.device.type == device
     assert ((actual.cpu() - mean).abs() < 0.1 * deviation).all()
-    assert answer(model, device="cuda")[1].is_cuda
+    assert answer(model, device=device)[1].device.type == device
 
 
 @pytest.mark.parametrize("name", ["default", "matern"])

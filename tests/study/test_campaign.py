@@ -142,10 +142,10 @@ def test_a_context_outside_its_range_is_used_and_so_is_that_of_a_failure():
 
 
 @pytest.mark.gpu
-def test_a_campaign_on_cuda_matches_the_cpu():
+def test_a_campaign_on_a_gpu_matches_the_cpu(device):
     results = []
-    for device in ("cpu", "cuda"):
-        optimizer = make(device=device, constraints=[LinearConstraint({"x": 1}, at_most=0.7)])
+    for where in ("cpu", device):
+        optimizer = make(device=where, constraints=[LinearConstraint({"x": 1}, at_most=0.7)])
         optimizer.tell([{"x": 0.1, "y": "failed"}, {"x": 0.4, "c": 0.5, "y": None}])
         assert len(optimizer.ask(2)) == 2
         optimizer.tell(grid_rows()[::2])

@@ -237,10 +237,10 @@ def test_bad_settings_say_what_to_change(build, message):
 
 
 @pytest.mark.gpu
-def test_the_loop_on_cuda_matches_the_cpu():
+def test_the_loop_on_a_gpu_matches_the_cpu(device):
     results = []
-    for device in ("cpu", "cuda"):
-        optimizer = make(device=device, reference=LEVELS, choose_context=True)
+    for where in ("cpu", device):
+        optimizer = make(device=where, reference=LEVELS, choose_context=True)
         assert len(optimizer.ask(2)) == 2
         optimizer.tell(grid_rows()[::2])
         results.append([optimizer.ask(2)[0]["x"], optimizer.recommend().parameters["x"]])

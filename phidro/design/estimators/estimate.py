@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from phidro.design.estimators.nested import Trials
-from phidro.design.model.likelihood import BLOCK, DesignModel
+from phidro.design.model.likelihood import DesignModel, fitting
 from phidro.design.model.quasi_random import shifted, sobol_net
 from phidro.memory import KnownSlopes
 from phidro.seeding import seeded
@@ -93,7 +93,7 @@ def replicate(statistic: Statistic, model: DesignModel, designs: Tensor, sizes: 
         )
         return _with_slope(statistic, model, trials)
 
-    size = max(1, BLOCK // (sizes.inner * max(width, 16)))
+    size = fitting(sizes.inner * max(width, 16), designs)
     blocks = torch.arange(copies * len(designs), device=device).split(size)
     parts = [run(block) for block in blocks]
     return Bracket(*(torch.cat(part).unflatten(0, (copies, -1)) for part in zip(*parts, strict=True)))

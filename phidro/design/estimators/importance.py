@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from phidro.design.estimators.mixture import Mixture, fit_mixture
-from phidro.design.model.likelihood import BLOCK, DesignModel
+from phidro.design.model.likelihood import DesignModel, fitting
 
 _PRIOR_SHARE = 0.1  # of each proposal: it caps the importance weights where the mixture misses a mode
 _WITNESSES = 32  # pilot draws, the likeliest, that a proposal is checked against
@@ -71,7 +71,7 @@ def narrow_posteriors(
     effective, starts, witnesses = _scout(_Targets(model, y, design, floor), z, size, modes)
 
     hard = (effective * m / size < m**0.5).nonzero()
-    for rows in hard.split(max(1, 8 * BLOCK // (modes * q * max(draws, q * q)))) if len(hard) else ():
+    for rows in hard.split(fitting(modes * q * max(draws, q * q) // 8, y)) if len(hard) else ():
         i, j = rows.unbind(-1)
         targets = _Targets(model, y[i, j, None], design[i], floor)
         with torch.no_grad():
@@ -96,7 +96,9 @@ class _Targets:
         """As `prior.constrain`, but rule out what is e^30 times rarer than any draw: a likelihood may overflow."""
         theta, log_prior = self.model.prior.constrain(z)
         plausible = log_prior > self.floor
-        return theta.where(plausible.unsqueeze(-1), self.model.prior.example), log_prior.where(plausible, -torch.inf)
+        return theta.where(plausible.unsqueeze(-1), self.model.prior.example.to(theta)), log_prior.where(
+            plausible, -torch.inf
+        )
 
     def log_density(self, rows: Tensor, z: Tensor) -> Tensor:
         theta, log_prior = self.place(z)

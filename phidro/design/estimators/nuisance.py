@@ -11,7 +11,7 @@ from torch.distributions import Distribution, constraints
 
 from phidro.design.estimators.importance import Posteriors
 from phidro.design.estimators.nested import Trials, infer, sample_weights
-from phidro.design.model.likelihood import BLOCK, DesignModel
+from phidro.design.model.likelihood import DesignModel, fitting
 from phidro.design.model.prior import VectorPrior
 from phidro.distributions import declared_support, log_density
 
@@ -61,7 +61,7 @@ def nuisance_posteriors(
     given = torch.cat([trials.design[:, None].expand(c, n, d), trials.truth[..., target]], -1).flatten(0, 1)
     truth, outcomes = trials.truth[..., nuisance].flatten(0, 1)[:, None], y.flatten(0, 1)[:, None]
     parts = []
-    for rows in torch.arange(c * n, device=y.device).split(max(1, BLOCK // trials.own.shape[1])):
+    for rows in torch.arange(c * n, device=y.device).split(fitting(trials.own.shape[1], y)):
         pilot = None if trials.pilot is None else rest(trials.pilot, rows)
         samples = rest(trials.own, rows), rest(trials.other, rows), pilot
         parts.append(infer(told, Trials(given[rows], truth[rows], None, *samples, trials.log_weights), outcomes[rows]))

@@ -11,16 +11,19 @@ from torch.distributions import Distribution
 from phidro.design.model.densities import log_density_table
 from phidro.design.model.prior import VectorPrior
 from phidro.distributions import declared_support, from_uniform, log_density
+from phidro.memory import block_entries
 from phidro.seeding import seeded
 
 Likelihood = Callable[[Tensor, Tensor], Distribution]
 """Maps theta (..., p) and design (..., d) to the distribution of the outcome, with the broadcast batch shape."""
 
-BLOCK = 2**17
-"""Numbers in one working array: few enough to stay in the processor's cache."""
-
 _PROBES = 128
 _SEARCHING = ContextVar("searching", default=False)
+
+
+def fitting(width: int, like: Tensor) -> int:
+    """Return how many rows of some width one working array holds, on the device of a tensor."""
+    return max(1, block_entries(like.device) // 2 // width)
 
 
 @contextmanager
@@ -121,7 +124,7 @@ class DesignModel:
         table = log_density_table(distribution) if y.shape[1] > 1 else None
         width = distribution.batch_shape.numel() * (1 if table else distribution.event_shape.numel())
         self.work += y.shape[1] * width * (1 if table else 4)
-        for block in y.split(max(1, BLOCK // width), dim=1):
+        for block in y.split(fitting(width, y), dim=1):
             yield table(block) if table else _checked_log_density(distribution, block.unsqueeze(2))
 
     def simulate(self, theta: Tensor, design: Tensor, uniform: Tensor | None = None) -> tuple[Tensor, Tensor]:

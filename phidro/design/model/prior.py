@@ -131,17 +131,21 @@ class VectorPrior:
 
     def unconstrain(self, theta: Tensor) -> Tensor:
         """Map parameters to float64 coordinates z that range over the whole real line."""
-        return self._bijection.inv(theta.double()).nan_to_num(posinf=40.0, neginf=-40.0)  # draws on the boundary
+        z = self._bijection.inv(theta.to(self.example.device, torch.float64))
+        return z.nan_to_num(posinf=40.0, neginf=-40.0).to(theta.device)  # draws on the boundary
 
     @torch.no_grad()
     def constrain(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """Return the parameters at z, safe to give to a likelihood, and the prior's log-density of z."""
+        device, z = z.device, z.to(self.example.device)  # the prior need not be where the designs are
         exact = self._bijection(z)
         theta = exact.to(self.example)
         jacobian = self._bijection.log_abs_det_jacobian(z, exact).reshape(*z.shape[:-1], -1).sum(-1)
         log_prior = log_density(self.distribution, self._native(theta)) + jacobian
         possible = log_prior.isfinite()
-        return theta.where(possible.unsqueeze(-1), self.example), log_prior.where(possible, -torch.inf)
+        return theta.where(possible.unsqueeze(-1), self.example).to(device), log_prior.where(possible, -torch.inf).to(
+            device
+        )
 
     @cached_property
     def _bijection(self) -> Transform:

@@ -49,7 +49,7 @@ class GreedyPolicy:
             self._update_seed, self._search_seed = next_seed(), next_seed()
             design = self._space.spread(1)[0]
             self._example = Observation(design, self._model.simulate(self._model.prior.sample(3), design[None])[0][0])
-            self._trail = [ParticlePosterior.from_prior(self._model, particles)]  # one per step of the latest history
+            self._trail = [ParticlePosterior.from_prior(self._model, particles, design.device)]  # the latest history's
             # A criterion that cannot take particles must say so before an experiment is spent.
             criterion(self._trail[0].as_distribution(), likelihood, design[None], samples=Samples(16, 16, 2), seed=0)
         self._decisions: dict[str, Tensor] = {}

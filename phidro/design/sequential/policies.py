@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from phidro.design.estimators.estimate import Bracket, Estimate, combine, warn_if_unresolved
-from phidro.design.model.likelihood import BLOCK, DesignModel, Likelihood
+from phidro.design.model.likelihood import DesignModel, Likelihood, fitting
 from phidro.design.model.prior import VectorPrior
 from phidro.design.model.quasi_random import sobol
 from phidro.design.sequential.smc import History, Observation
@@ -86,7 +86,7 @@ def evaluate_policy(
         for size in sizes:
             bounds = []
             for replicate in runs:
-                rivals = rivalry.sample(size)
+                rivals = rivalry.sample(size).to(replicate[0].fits.device)
                 bounds.append(torch.stack([_contrast(model, run, rivals) for run in replicate]).mean(0))
             lower, gap = torch.stack(bounds).unbind(-1)
             result = combine(Bracket(lower, torch.zeros_like(gap), gap), _TOLERANCE, dtype)
@@ -119,7 +119,7 @@ def _contrast(model: DesignModel, rollout: _Rollout, rivals: Tensor) -> Tensor:
     n = len(rivals)
     ratio = rollout.fits.new_zeros(n)
     for (design, outcome), fit in zip(rollout.history, rollout.fits, strict=True):
-        blocks = [model.log_likelihood(outcome, block, design[None]) for block in rivals.split(BLOCK // 4)]
+        blocks = [model.log_likelihood(outcome, block, design[None]) for block in rivals.split(fitting(4, rivals))]
         ratio += torch.cat(blocks) - fit
         followed = ratio >= ratio.max().clamp(max=0) - 10 - math.log(n)
         if followed.sum() < 0.75 * len(ratio):

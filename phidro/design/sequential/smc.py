@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from phidro.design.model.likelihood import BLOCK, DesignModel
+from phidro.design.model.likelihood import DesignModel, fitting
 from phidro.design.model.prior import Particles
 from phidro.design.model.quasi_random import sobol
 
@@ -35,10 +35,10 @@ class ParticlePosterior:
     log_weights: Tensor  # (n,)
 
     @classmethod
-    def from_prior(cls, model: DesignModel, particles: int) -> "ParticlePosterior":
+    def from_prior(cls, model: DesignModel, particles: int, device: torch.device) -> "ParticlePosterior":
         if (finite := model.prior.finite) is not None:
-            return cls(model, (), finite.atoms, finite.weights.log())
-        theta = model.prior.draw(sobol(1, particles, model.prior.size))[0]
+            return cls(model, (), finite.atoms.to(device), finite.weights.log().to(device))
+        theta = model.prior.draw(sobol(1, particles, model.prior.size))[0].to(device)
         return cls(model, (), theta, theta.new_zeros(particles, dtype=torch.float64))
 
     def as_distribution(self) -> Particles:
@@ -74,7 +74,9 @@ class ParticlePosterior:
         theta, n = self.theta[_resample(self.log_weights, len(self.theta))], len(self.theta)
         pool, fits = [theta], [self._log_likelihood(theta, (observation,), 1.0)]
         while len(pool) < _MAX_SEARCHES and torch.cat(fits).isfinite().sum() < n / 8:
-            pool.append(self._move(pool[-1], theta, self.history, 1.0) if self.history else self.model.prior.sample(n))
+            pool.append(
+                self._move(pool[-1], theta, self.history, 1.0) if self.history else self.model.prior.sample(n).to(theta)
+            )
             fits.append(self._log_likelihood(pool[-1], (observation,), 1.0))
         return torch.cat(pool), self.log_weights.new_zeros(n * len(pool)), torch.cat(fits)
 
@@ -99,7 +101,7 @@ class ParticlePosterior:
                 proposed, log_prior = prior.constrain(proposed_z)
             else:
                 redraw = torch.rand(n, p, device=z.device) < (1 / p if prior.independent else 1)
-                proposed = proposed_z = prior.sample(n).where(redraw, theta)
+                proposed = proposed_z = prior.sample(n).to(theta).where(redraw, theta)
             value = log_prior + self._log_likelihood(proposed, history, power)
             accept = (torch.rand(n, device=z.device).log() < value - current) & (proposed != theta).any(-1)
             theta, z = proposed.where(accept[:, None], theta), proposed_z.where(accept[:, None], z)
@@ -111,7 +113,7 @@ class ParticlePosterior:
 
     def _log_likelihood(self, theta: Tensor, history: History, power: float) -> Tensor:
         designs, outcomes = (torch.stack(part).unsqueeze(1) for part in zip(*history, strict=True))
-        size = max(1, BLOCK // outcomes.numel())
+        size = fitting(outcomes.numel(), outcomes)
         terms = torch.cat([self.model.log_likelihood(outcomes, block[None], designs) for block in theta.split(size)], 1)
         return terms[:-1].sum(0) + power * terms[-1]
 

@@ -1,6 +1,7 @@
 """The robust generation strategy: its ball in the user's terms, its node, and setting up a client with it."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -34,6 +35,7 @@ from phidro.ambiguity import PhiBall
 from phidro.divergences import as_divergence, check_radius
 from phidro.integrations.ax.acquisition import RobustAcquisition
 from phidro.integrations.ax.goals import Goals, check_config
+from phidro.memory import usable
 
 NODE_NAME = "Robust"
 _SAVED_TYPE = "phidro.RobustNode"
@@ -116,6 +118,13 @@ def _save(node: RobustNode) -> dict[str, Any]:
 
 
 def _load(ball: dict[str, Any], torch_device: str | None) -> RobustNode:
+    try:
+        usable(torch_device or "cpu")
+    except ValueError:
+        warnings.warn(
+            f"This client was saved on {torch_device}, which is not here, so it runs on the CPU.", stacklevel=1
+        )
+        torch_device = None
     return RobustNode(NamedBall(**ball), torch_device)
 
 
@@ -153,6 +162,7 @@ def configure_robust_strategy(
         raise TypeError(
             f"divergence is {divergence!r}; give a name such as 'kl' or 'cressie_read:3', which Ax can save."
         )
+    usable(torch_device or "cpu")
     if initialization_budget < 1:
         raise ValueError(f"initialization_budget is {initialization_budget}; a model needs at least one trial.")
     try:
