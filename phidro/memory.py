@@ -106,8 +106,11 @@ def map_blocks(score: Callable[[Tensor], Tensor], x: Tensor, size: int) -> Tenso
     A row's score must depend on that row alone. Each block is then differentiated at once and its graph freed, so
     memory does not grow with the number of rows. Gradients flow to x only.
     """
-    scores, gradients = x.new_empty(len(x)), torch.empty_like(x)
     differentiate = x.requires_grad and torch.is_grad_enabled()
+    if differentiate and 0 < len(x) <= size:
+        values, gradients = value_and_gradient(score, x)
+        return KnownSlopes.apply(x, values.to(x.dtype), gradients)
+    scores, gradients = x.new_empty(len(x)), torch.empty_like(x)
     with torch.no_grad():
         for rows in (slice(start, start + size) for start in range(0, len(x), size)):
             if differentiate:

@@ -105,7 +105,8 @@ def _kernel(op):
         originals, leaving = {}, kwargs.get("device") is not None and not _is_here(kwargs["device"])
 
         def down(tensor):
-            originals[id(host := _to_host(tensor))] = tensor, host
+            host = _to_host(tensor)
+            originals[id(host)] = tensor, host
             return host
 
         def up(host):

@@ -20,7 +20,7 @@ from torch import Tensor
 from phidro.acquisition.analytic import RobustAverageConfidenceBound, RobustPosteriorMean, standard_deviation
 from phidro.ambiguity import AmbiguitySet, reachable
 from phidro.divergences import as_numbers
-from phidro.gp import ContextGP, device_of
+from phidro.gp import ContextGP, Perturbed, device_of
 from phidro.memory import map_blocks
 from phidro.space import Domain, Real, Score, Space, distinct
 
@@ -131,7 +131,7 @@ class RobustKnowledgeGradient(AcquisitionFunction):
             "posterior_transform": posterior_transform,
         }
         value = RobustPosteriorMean(model, ball, **settings)
-        gp = value.route(bounds)
+        gp = _with_choice(value.route(bounds))
         if decisions is None and torch.equal(*bounds):
             raise ValueError("bounds allow only one decision, so none compete; use choose_context for its context.")
         if decisions is None:
@@ -193,7 +193,7 @@ def choose_context(
     if x.ndim == 0:
         raise ValueError("x is a single number; give one value for each column of the decision.")
     value = RobustPosteriorMean(model, ball, context_dims, maximize, posterior_transform)
-    gp, rows = value.route(x), x.reshape(-1, 1, x.shape[-1])
+    gp, rows = _with_choice(value.route(x)), x.reshape(-1, 1, x.shape[-1])
     chosen = options.new_empty(len(rows), options.shape[-1])
     for i, row in enumerate(rows):
         chosen[i] = options[context_scores(gp, ball, row[0], options, value.maximize)[0].argmax()]
@@ -222,6 +222,15 @@ def context_scores(
     plain, wary = (information(gp, ball, x, contexts, maximize, wary) for wary in (False, True))
     overlooked = bool(wary.max() > _OVERLOOKED * plain.max())
     return wary if overlooked else plain, overlooked
+
+
+def _with_choice(gp: ContextGP) -> ContextGP:
+    if isinstance(gp.layout, Perturbed):
+        raise ValueError(
+            "This model's input transform makes its contexts from x, so an experiment has none to choose; use "
+            "RobustAverageConfidenceBound."
+        )
+    return gp
 
 
 def _contenders_in_box(bounds: Tensor, value: RobustPosteriorMean, bound: RobustAverageConfidenceBound) -> Tensor:

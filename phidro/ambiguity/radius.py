@@ -19,8 +19,8 @@ from typing import Protocol
 
 from phidro.ambiguity import coverage
 from phidro.ambiguity.wasserstein import Transport
-from phidro.divergences import CressieRead, Divergence, as_divergence, check_radius
-from phidro.divergences.divergence import CVaR, PowerDivergence, TotalVariation
+from phidro.divergences import Divergence, as_divergence, check_radius
+from phidro.divergences.divergence import CVaR, TotalVariation, is_power
 
 _L1_PER_RADIUS: dict[type, float] = {TotalVariation: 1.0, CVaR: 2.0}
 _ALWAYS_VALID = "On finitely many contexts, any sample suits divergence='tv' with radius='distribution:{}'."
@@ -237,8 +237,8 @@ def radius_within_l1(divergence: str | Divergence, distance: float) -> float:
 
 
 def _power(divergence: Divergence) -> tuple[float, float]:
-    """Return k and the scale. The type must be exact, since a subclass may have changed phi."""
-    if type(divergence) is PowerDivergence or type(divergence) is CressieRead:
+    """Return k and the scale."""
+    if is_power(divergence):
         return divergence.k, divergence.scale
     raise ValueError(
         f"No bound on the L1 distance is known for {type(divergence).__name__}, and the paper's schedule and regret "

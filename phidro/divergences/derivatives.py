@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from phidro.divergences.divergence import CressieRead, CVaR, Divergence, PowerDivergence, TotalVariation
+from phidro.divergences.divergence import CVaR, Divergence, TotalVariation, is_power
 from phidro.divergences.trimming import LEAST_KEPT
 
 _NEAR = 1e-5  # of a ratio q / p: how near a kink of phi it counts as on it. Rounding to float32 stays within this.
@@ -83,21 +83,23 @@ class Optimum:
         ratios = q / p.where(p > 0, 1.0)
         curvature = _curvature(self.divergence, ratios.where(q > 0, 1.0))
         smooth = (curvature < math.inf) & (p > 0) & self._regular
-        pinned, stiffness = q.where(~smooth, 0.0), p * curvature.where(smooth & (q > 0), 0.0)
-        held = pinned > 0
-        one = held.any(-1, keepdim=True)
-        two = v.where(held, -math.inf).amax(-1, keepdim=True) > v.where(held, math.inf).amin(-1, keepdim=True)
+        stiffness = p * curvature.where(smooth & (q > 0), 0.0)
+        shares = levers = stiffness
+        if may_pin := rest is not None or self.divergence.reaches_zero_weights or not is_power(self.divergence):
+            pinned = q.where(~smooth, 0.0)
+            one = (held := pinned > 0).any(-1, keepdim=True)
+            two = v.where(held, -math.inf).amax(-1, keepdim=True) > v.where(held, math.inf).amin(-1, keepdim=True)
+            shares, levers = pinned.where(one, stiffness), pinned.where(two, stiffness) * self._regular
 
-        shares = pinned.where(one, stiffness)
         shares = shares / (total := _nonzero(_sum(shares)))
         centre, drift = _sum(shares * v), _sum(shares * dv)
         v, dv = v - centre, dv - drift
-        lever = pinned.where(two, stiffness) * v * self._regular
+        lever = levers * v
         lever = lever / (spread := _nonzero(_sum(lever * v)))
         tilt = _sum(lever * dv)
         if rest is None:
             dq = stiffness * (tilt * v - dv) / lam
-            return Change(dq - lever * _sum(v * dq) - shares * _sum(dq), None, None, None)
+            return Change(dq - lever * _sum(v * dq) - shares * _sum(dq) if may_pin else dq, None, None, None)
 
         (dp, dr, dm), s, offset = rest, self._s, self.b[..., None] - centre
         conjugate = self.divergence.conjugate(s) * self._regular
@@ -149,13 +151,8 @@ class Optimum:
     def _s(self) -> Tensor:
         """Rounding can leave a context beyond the pole of phi*, and one out of reach would overflow."""
         s = ((self.b[..., None] - self.values).double() / self._lam).where(self._regular, 0.0)
-        return (
-            s
-            - (s - min(self.divergence.slope_at_infinity - 1e-15, 500))
-            .clamp(min=0)
-            .where((self.reference == 0) | self.divergence.reaches_zero_weights, 0.0)
-            .detach()
-        )
+        excess = (s - min(self.divergence.slope_at_infinity - 1e-15, 500)).clamp(min=0).detach()
+        return s - (excess if self.divergence.reaches_zero_weights else excess * (self.reference == 0))
 
     @cached_property
     def _kept(self) -> Tensor:
@@ -164,7 +161,7 @@ class Optimum:
 
 def _curvature(divergence: Divergence, ratios: Tensor) -> Tensor:
     """Return phi*'' = 1 / phi'' at positive ratios q / p. It is infinite where phi is straight, and 0 at a kink."""
-    if type(divergence) is PowerDivergence or type(divergence) is CressieRead:
+    if is_power(divergence):
         return ratios ** (2 - divergence.k) / divergence.scale
     if type(divergence) is TotalVariation:
         return torch.where((ratios - 1).abs() > _NEAR, math.inf, 0.0)

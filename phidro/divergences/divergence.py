@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, NoReturn
+from typing import ClassVar, NoReturn, TypeGuard
 
 import torch
 from numpy.typing import ArrayLike
@@ -110,6 +110,11 @@ class CressieRead(PowerDivergence):
                 "or 'neyman_chi2'."
             )
         super().__init__(float(k))
+
+
+def is_power(divergence: Divergence) -> TypeGuard[PowerDivergence]:
+    """Return whether a divergence is of the power family. A subclass is not, since it may have changed phi."""
+    return type(divergence) in (PowerDivergence, CressieRead)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from phidro.divergences.derivatives import Change, Optimum
-from phidro.divergences.divergence import CressieRead, CVaR, Divergence, PowerDivergence, TotalVariation, as_divergence
+from phidro.divergences.divergence import CVaR, Divergence, TotalVariation, as_divergence, is_power
 from phidro.divergences.general import solve_general
 from phidro.divergences.power import solve_chi2, solve_power
 from phidro.divergences.rows import TINY, Solution, average, on_minimum, weights_of
@@ -123,7 +123,11 @@ class _Minimum(torch.autograd.Function):
         rows, weights = values.reshape(-1, n), weights.reshape(-1, n) if weights.ndim > 1 else weights
         radii = radius.reshape(-1) if isinstance(radius, Tensor) else weights.new_full((len(rows),), radius)
         solvers = _solvers(divergence, may_be_zero=isinstance(radius, Tensor) or radius == 0)
-        outputs = tuple(values.new_empty(values.shape[:end]) for end in (-1, None, -1, -1))
+        shapes = [values.shape[:end] for end in (-1, None, -1, -1)]
+        if 0 < len(rows) <= size:
+            solved = _solve_values(rows.double(), weights, divergence, radii, solvers)
+            return tuple(part.to(values.dtype).view(shape).detach() for part, shape in zip(solved, shapes, strict=True))
+        outputs = tuple(map(values.new_empty, shapes))
         for block in (slice(start, start + size) for start in range(0, len(rows), size)):
             solved = _solve_values(rows[block].double(), weights_of(block, weights), divergence, radii[block], solvers)
             for output, part in zip(outputs, solved, strict=True):
@@ -200,8 +204,8 @@ def _solvers(divergence: Divergence, may_be_zero: bool) -> list[Solver]:
     solvers: list[Solver] = [_solve_on_minimum, solve_general]
     if type(divergence) is TotalVariation:
         solvers = [_solve_on_minimum, solve_total_variation]
-    elif type(divergence) in (PowerDivergence, CressieRead):
-        solvers = [solve_chi2] * (divergence.k == 2) + [_solve_on_minimum, solve_power, solve_general]  # type: ignore[attr-defined]
+    elif is_power(divergence):
+        solvers = [solve_chi2] * (divergence.k == 2) + [_solve_on_minimum, solve_power, solve_general]
     return [_solve_at_zero, *solvers] if may_be_zero else solvers
 
 

@@ -40,6 +40,7 @@ class DenseGP(GaussianGP):
         self.contexts = regression.normalized(layout.contexts, layout.c_dims)
         self.in_x, self.in_c = (terms_on(regression.terms, dims) for dims in (layout.x_dims, layout.c_dims))
         self.training_x, self.training_c = regression.inputs[:, layout.x_dims], regression.inputs[:, layout.c_dims]
+        self._x_origin, self._x_width = regression.origin[layout.x_dims], regression.width[layout.x_dims]
         self.block_size = self._block_size(block_entries(self.contexts.device))
 
     def mean(self, x: Tensor) -> Tensor:
@@ -137,7 +138,7 @@ class DenseGP(GaussianGP):
         return max(2 * entries // (len(self.contexts) * self.n_observations), 1)  # an average keeps its kernel values
 
     def _normalized(self, x: Tensor) -> Tensor:
-        return self.regression.normalized(x, self.layout.x_dims)
+        return (x.double() - self._x_origin) / self._x_width
 
     def _whitened_average(self, x: Tensor, weights: Tensor) -> Tensor:
         if (warp := self.regression.warp) is not None:

@@ -19,6 +19,7 @@ from phidro.gp.base import ContextGP, Layout
 from phidro.gp.combined import Ensemble, Outputs, WeightedSum
 from phidro.gp.dense import DenseGP
 from phidro.gp.generic import GenericGP, observe
+from phidro.gp.perturbed import Perturbed, PerturbedGP, spreads, unspread
 from phidro.gp.product import LeastOfAlike, ProductGP
 from phidro.gp.regression import SINGLE_GPS, Regression, read
 from phidro.kernels import RBF
@@ -49,6 +50,7 @@ def bind_members(regressions: list[Regression], layout: Layout, alike: Sequence[
     # An RBF or categorical factor is a product over its columns; a Matérn one must keep to x or to c.
     rough = [set(f.columns) for each in regressions for term in each.terms for f in term.factors if f.smoothness != RBF]
     form = DenseGP if any(each & {*layout.x_dims} and each & {*layout.c_dims} for each in rough) else ProductGP
+    form = PerturbedGP if isinstance(layout, Perturbed) else form  # type: ignore[assignment]
     groups = [group for group in alike if layout.contexts[:, group[0]].any()]
     forms = [LeastOfAlike(each, layout, groups) if groups else form(each, layout) for each in regressions]
     return forms[0] if len(forms) == 1 else Ensemble(forms)
@@ -90,6 +92,9 @@ def device_of(model: Model) -> torch.device:
 def _dispatch(
     model: Model, regressions: list[Regression] | None, layout: Layout, transform: PosteriorTransform | None
 ) -> ContextGP:
+    if spreads(model):
+        model, layout = unspread(model, layout)
+        regressions = _cache(model).regressions
     _check_width(model, layout)
     parts: list[ContextGP]
     if members(model) != [model]:
@@ -135,7 +140,13 @@ class Snapshot:
     def matches(self, *things: object) -> bool:
         """Return whether all are as they were, down to a model's submodules, settings and training data."""
         state = list(_state(things))
-        return len(state) == len(self._state) and all(map(_same, state, self._state))
+        if len(state) != len(self._state) or not all(map(_alike, state, self._state)):
+            return False
+        now, then = (
+            [item.detach().flatten() for item in side if isinstance(item, Tensor) and not item.is_cpu]
+            for side in (state, self._state)
+        )
+        return not now or torch.equal(torch.cat(now), torch.cat(then))
 
 
 def _state(things: tuple[object, ...]) -> Iterator[object]:
@@ -153,9 +164,11 @@ def _state(things: tuple[object, ...]) -> Iterator[object]:
                     yield held
 
 
-def _same(now: object, then: object) -> bool:
+def _alike(now: object, then: object) -> bool:
+    """The numbers of tensors on a GPU are left out, so that all can be compared with one read."""
     if isinstance(now, Tensor) and isinstance(then, Tensor):
-        return now.dtype == then.dtype and now.device == then.device and torch.equal(now, then)
+        same_kind = now.dtype == then.dtype and now.device == then.device
+        return same_kind and (torch.equal(now, then) if now.is_cpu else now.shape == then.shape)
     return now is then or (type(now) is type(then) and now == then)
 
 

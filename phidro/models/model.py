@@ -1,20 +1,31 @@
 """The robust value as a BoTorch model."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 from botorch.acquisition.objective import PosteriorTransform
 from botorch.exceptions import UnsupportedError
 from botorch.models.model import Model
+from botorch.sampling.pathwise import SamplePath
+from botorch.sampling.pathwise.posterior_samplers import DrawMatheronPaths
 from botorch.utils.transforms import is_ensemble
 from torch import Tensor
 
 from phidro.ambiguity import AmbiguitySet
 from phidro.divergences import as_numbers
-from phidro.gp import Layout, bind
+from phidro.gp import Layout, bind, spreads
 from phidro.gp.dispatch import members
 from phidro.models.posterior import Adversary, RobustPosterior, check_directions
+
+_NEVER_OBSERVED = (
+    "A robust value is never observed, so it has no training data, observation noise or fantasies, which knowledge "
+    "gradient and entropy search need. To look ahead, use phidro.RobustKnowledgeGradient on the model of (x, c)."
+)
+
+
+class NeverObservedError(UnsupportedError, AttributeError):
+    """It is an ``AttributeError`` too, since BoTorch asks some models whether they have training data."""
 
 
 class RobustModel(Model):
@@ -69,11 +80,12 @@ class RobustModel(Model):
     ) -> RobustPosterior:
         """Return the joint posterior of the robust values at ``batch x q x d_x``."""
         if observation_noise is not False:
-            raise UnsupportedError("A robust value is never observed, so it has no observation noise; pass False.")
+            raise UnsupportedError(_NEVER_OBSERVED)
         if X.ndim < 2 or X.numel() == 0:
             raise ValueError(f"X has shape {tuple(X.shape)}; give at least one point, as batch x q x d_x.")
         check_model(self.model)
-        X, (contexts, repeats) = as_numbers(X), _distinct(self.ball.contexts)
+        X, contexts = as_numbers(X), self.ball.contexts
+        contexts, repeats = (contexts, None) if any(map(spreads, members(self.model))) else _distinct(contexts)
         gp = bind(self.model, Layout.of(X, contexts, self.context_dims))
         maximize = check_directions(self.maximize, self.num_outputs)
         outputs = None if output_indices is None else list(output_indices)
@@ -82,8 +94,23 @@ class RobustModel(Model):
 
     def condition_on_observations(self, X: Tensor, Y: Tensor, **kwargs: Any) -> Self:
         """Return the robust model after more observations of f. Their ``X`` has the contexts' columns too."""
+        inputs = getattr(members(self.model)[0], "train_inputs", None)
+        if inputs and isinstance(X, Tensor) and X.shape[-1] == inputs[0].shape[-1] - self.ball.contexts.shape[-1]:
+            raise UnsupportedError(f"X lacks the columns of the contexts. {_NEVER_OBSERVED}")
+        for member in members(self.model):
+            if getattr(member, "prediction_strategy", True) is None:  # GPyTorch conditions only after a prediction
+                member.eval()(member.train_inputs[0][..., :1, :])
         conditioned = self.model.condition_on_observations(X, Y, **kwargs)
         return type(self)(conditioned, self.ball, self.context_dims, self.maximize)
+
+    def fantasize(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Refuse, and name the class that looks ahead."""
+        raise UnsupportedError(_NEVER_OBSERVED)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("train_inputs", "train_targets", "likelihood"):
+            raise NeverObservedError(_NEVER_OBSERVED)
+        return super().__getattr__(name)
 
     def subset_output(self, idcs: list[int]) -> Self:
         """Return the robust model of some outputs, each with its direction."""
@@ -99,17 +126,32 @@ class RobustModel(Model):
         return {**super().__getstate__(), "_kept": []}
 
 
+@DrawMatheronPaths.register(RobustModel)
+class RobustPaths(SamplePath):
+    """The worst case of each of BoTorch's sample paths, for ``PathwiseThompsonSampling`` and its like."""
+
+    def __init__(self, robust: RobustModel, **settings: Any) -> None:
+        super().__init__()
+        if robust.num_outputs > 1 or is_ensemble(robust) or members(robust.model) != [robust.model]:
+            raise UnsupportedError("For several outputs, a list or an ensemble, use phidro.RobustThompsonSampling.")
+        self.paths, self.spreads = DrawMatheronPaths(robust.model, **settings), spreads(robust.model)
+        self.ball, self.context_dims = robust.ball, robust.context_dims
+        [self.maximize] = check_directions(robust.maximize, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        points = x if self.spreads else Layout.of(x, self.ball.contexts, self.context_dims).join(x).flatten(-3, -2)
+        return self.ball.worst_case(self.paths(points).unflatten(-1, (x.shape[-2], -1)), self.maximize).value
+
+    def set_ensemble_as_batch(self, ensemble_as_batch: bool) -> None:
+        self.paths.set_ensemble_as_batch(ensemble_as_batch)
+
+
 def check_model(model: Model) -> None:
     """Refuse a model that does not give one value per output at each (x, c)."""
     if not isinstance(model, Model):
         raise TypeError(f"model is a {type(model).__name__}; give a BoTorch model of (x, c).")
     for member in members(model):
         name = type(member).__name__
-        if getattr(getattr(member, "input_transform", None), "is_one_to_many", False):
-            raise UnsupportedError(
-                f"The {type(member.input_transform).__name__} of this {name} already turns one point into several. "
-                "Remove it, since the ball supplies the contexts, or keep it and use PhiRiskMeasure."
-            )
         if len(_batch_shape(member)) > is_ensemble(member):
             raise UnsupportedError(
                 f"This {name} has the batch shape {tuple(_batch_shape(member))}; give one model, not a batch of them."

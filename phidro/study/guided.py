@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from phidro.acquisition.analytic import average_bound
+from phidro.acquisition.analytic import BETA, average_bound
 from phidro.acquisition.lookahead import Contest, contenders, context_scores, information
 from phidro.ambiguity import AmbiguitySet
 from phidro.gp import ContextGP
@@ -22,6 +22,7 @@ from phidro.study.rules import Pick, Unfinished
 
 # One result seldom unseats a leader, though a few together would. So each is scored as if it were this many alike.
 _HORIZON = 9
+_SETTLED, _DOUBTING = 6, 9.0  # the fewest like decisions in a row after which the bound is widened, and its beta then
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,14 @@ class Bounded(Guided):
     """The default where the environment sets the contexts: x by the bound on its average."""
 
     def _decision_score(self) -> Score:
-        return self._in_blocks(partial(average_bound, self.gp, self.ambiguity))
+        return self._in_blocks(partial(average_bound, self.gp, self.ambiguity, beta=self._beta))
+
+    @property
+    def _beta(self) -> float:
+        """A narrow bound can repeat a lesser peak for good. The wait for a wide one grows, so its cost is small."""
+        wait = max(_SETTLED, len(self.belief.points) // 5)
+        latest = self.belief.points[-wait:, : self.belief.domain.space.width]
+        return _DOUBTING if len(latest) == wait and latest.std(0).max() < APART / 2 else BETA
 
     def _context_scores(self, x: Tensor) -> Tensor:
         return self._of_options(self._about(x)[0])
@@ -118,6 +126,8 @@ class LookAhead(Bounded):
     bound offers only the leader again would say little about where its peak lies, so that goes to the look-ahead too,
     unless a context has been overlooked.
     """
+
+    _beta = BETA
 
     def rank(self, crowded: list[Tensor]) -> Tensor:
         if not self._looks_ahead:

@@ -12,7 +12,6 @@ import torch
 from botorch.acquisition import qLogNoisyExpectedImprovement
 from botorch.exceptions import UnsupportedError
 from botorch.models import KroneckerMultiTaskGP, ModelListGP, SingleTaskGP
-from botorch.models.transforms.input import AppendFeatures
 from botorch.sampling.get_sampler import get_sampler
 from gpytorch.kernels import MaternKernel
 
@@ -158,8 +157,6 @@ def test_several_outputs_need_one_flag_each(maximize):
 
 
 def test_unsupported_models_are_refused_by_name():
-    with pytest.raises(UnsupportedError, match=r"AppendFeatures of this SingleTaskGP.*PhiRiskMeasure"):
-        robust(ModelListGP(make_gp(input_transform=AppendFeatures(CONTEXTS))), BALL)
     with pytest.raises(UnsupportedError, match=r"SingleTaskGP has the batch shape \(4,\)"):
         robust(SingleTaskGP(rand(4, 5, 3), rand(4, 5, 1)), BALL)
     with pytest.raises(UnsupportedError, match="cannot sample KroneckerMultiTaskGP"):
