@@ -1,6 +1,6 @@
 """Why a robust bound explores more than the mean's: how much of Hartmann-6's space each still finds promising.
 
-python benchmarks/exploration.py
+python -m benchmarks.exploration
 """
 
 import torch

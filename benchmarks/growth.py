@@ -1,6 +1,6 @@
 """Time and peak memory of the robust UCB, with gradient, against contexts, training points and candidates.
 
-python benchmarks/growth.py    # writes docs/figures/growth.png; needs Linux or macOS
+python -m benchmarks.growth    # writes docs/figures/growth.png; needs Linux or macOS
 """
 
 import multiprocessing
@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
-from timing import example_gp, seconds, uniform, with_gradient
 
 import phidro
+from benchmarks.timing import example_gp, seconds, uniform, with_gradient
 
 BASE = {"contexts": 1000, "training points": 100, "candidates": 32}
 SWEEPS = {

@@ -1,7 +1,7 @@
 """How often the 95% interval of a recommendation holds its true worst case, beside release 0.1.0.
 
     git worktree add ../phidro-0.1.0 724fb97
-    python benchmarks/interval_coverage.py results/intervals
+    python -m benchmarks.interval_coverage results/intervals
 
 Each finished study is saved in that folder, so the command resumes. Winkler's interval score is the width plus 40
 times the distance by which the truth lies outside: lower is better, and width alone cannot lower it.

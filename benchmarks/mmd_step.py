@@ -4,7 +4,7 @@ A step builds the ball and maximises ``RobustUpperConfidenceBound`` with ``optim
 fitted GP of Hartmann-3, restarts, raw samples and seeds. Matching the radius is not timed. Two more figures
 explain the ratio: a step at radius 0, which is all that is not the adversary, and the worst cases of the raw samples.
 
-    python benchmarks/mmd_step.py
+    python -m benchmarks.mmd_step
 """
 
 import statistics

@@ -1,9 +1,9 @@
 """The figures of docs/benchmarks.md, from finished runs of today's code and of release 0.1.0.
 
 phidro run tables --out results/tables --jobs 2
-python benchmarks/release.py tables results/0.1.0/tables
+python -m benchmarks.release tables results/0.1.0/tables
 (the same for functions, generality and risk; and `phidro run` alone for published)
-python benchmarks/outside.py results results/0.1.0
+python -m benchmarks.outside results results/0.1.0
 """
 
 import sys
@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 
 from phidro.bench import load_config
 from phidro.bench.environment import environment_of
-from phidro.bench.folder import ResultFolder, planned_runs
+from phidro.bench.folder import ResultFolder
 from phidro.bench.lookup import find_problem
 from phidro.plots import COLOURS
 from phidro.space import Space
@@ -28,13 +28,12 @@ RUN = ["version", "method", "problem", "seed"]
 
 
 def checkpoints(name: str, folders: dict[str, Path]) -> pd.DataFrame:
-    """Return the steps at which a recommendation was scored, in every planned run."""
-    parts = []
-    for version, path in folders.items():
-        config = (folder := ResultFolder(path / name)).config()
-        parts += [
-            folder.load(run, config.of(run.problem).steps).assign(version=version) for run in planned_runs(config)
-        ]
+    """Return the steps at which a recommendation was scored, in every finished run."""
+    parts = [
+        run.results().assign(version=version, **run.id._asdict())
+        for version, path in folders.items()
+        for run in ResultFolder(path / name).runs()
+    ]
     return pd.concat(parts).dropna(subset="simple_regret")
 
 

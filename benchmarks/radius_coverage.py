@@ -3,7 +3,7 @@
 The draws are independent of those by which the rules decide. Each rule is measured on the truth that it checks itself
 on, on an easier one and on a harder one.
 
-    python benchmarks/radius_coverage.py
+    python -m benchmarks.radius_coverage
 """
 
 import numpy as np

@@ -3,7 +3,7 @@
 The theorem needs a GP whose prior and noise are fixed in the units of f. ``Optimizer`` standardises the outcomes
 anew at each step, which breaks that, so this script maximises ``RobustUpperConfidenceBound`` itself, over a grid.
 
-    python benchmarks/regret_bound.py [FIGURE.png]
+    python -m benchmarks.regret_bound [FIGURE.png]
 """
 
 import sys

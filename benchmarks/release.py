@@ -1,7 +1,7 @@
 """Run a config with the default method of release 0.1.0, on today's problems, noise and scoring.
 
     git worktree add ../phidro-0.1.0 724fb97
-    python benchmarks/release.py tables results/0.1.0/tables
+    python -m benchmarks.release tables results/0.1.0/tables
 
 The release's ``Optimizer`` lives in a second process, which imports that checkout. Methods other than ``phidro`` are
 left out. The release has no ``cvar``, so it is given one as its method's ambiguity set.
@@ -102,13 +102,16 @@ def serve() -> None:
 
 
 def run(name: str, out: str) -> None:
-    from phidro.bench import load_config, runner
+    from phidro.bench import fingerprint, load_config, run_config, trial
 
-    config, setup = load_config(name), runner.provenance("cpu") | {"commit": "724fb97"}
+    config, setup = load_config(name), trial.provenance("cpu") | {"commit": "724fb97"}
     config = config.model_copy(update={"methods": [entry for entry in config.methods if entry.use == "phidro"]})
     setup["versions"]["phidro"] = "0.1.0"
-    with patch.multiple(runner, Optimizer=released_optimizer, provenance=lambda device: setup):
-        runner.run_config(config, Path(out), "cpu")
+    with (
+        patch.multiple(trial, Optimizer=released_optimizer, provenance=lambda device: setup),
+        patch.object(fingerprint, "of_search", lambda: "724fb97"),
+    ):
+        run_config(config, Path(out), "cpu")
 
 
 if __name__ == "__main__":

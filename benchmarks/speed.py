@@ -1,20 +1,23 @@
 """Speed beside fairly tuned peers: one run, one thread, float64, warm.
 
-python benchmarks/speed.py [--device cuda] [solver] [acquisition] [lookahead] [nei] [release]
+python -m benchmarks.speed [solver] [transport] [acquisition] [lookahead] [nei] [release] [launches]
+python -m benchmarks.speed --device cuda [--out FILE]
 """
 
 import argparse
 import importlib
+from pathlib import Path
 
 import torch
 from threadpoolctl import threadpool_limits
 
-PARTS = ["solver", "acquisition", "lookahead", "nei", "release"]
+PARTS = ["solver", "transport", "acquisition", "lookahead", "nei", "release", "launches"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda compares the GPU with the CPU")
+    parser.add_argument("--out", type=Path, default=Path("results/speed-cuda.md"), help="where that table goes")
     arguments = parser.parse_args()
     if not set(arguments.parts) <= set(PARTS):
         parser.error(f"the parts are {', '.join(PARTS)}")
@@ -22,5 +25,8 @@ if __name__ == "__main__":
         parser.error("no CUDA device is available")
     torch.set_num_threads(1)
     with threadpool_limits(1):
-        for part in ["gpu"] if arguments.device == "cuda" else arguments.parts or PARTS:
-            importlib.import_module(f"speed_{part}").report()
+        if arguments.device == "cuda":
+            importlib.import_module("benchmarks.speed_gpu").report("cuda", arguments.out)
+        else:
+            for part in arguments.parts or PARTS:
+                importlib.import_module(f"benchmarks.speed_{part}").report()

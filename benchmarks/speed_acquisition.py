@@ -7,13 +7,14 @@ import torch
 from botorch.acquisition import AcquisitionFunction
 from botorch.fit import fit_gpytorch_mll
 from botorch.models import SingleTaskGP
+from botorch.models.transforms.input import InputPerturbation
 from botorch.optim import optimize_acqf
 from gpytorch.kernels import MaternKernel
 from gpytorch.mlls import ExactMarginalLogLikelihood
-from timing import example_gp, in_turn, observations, seconds, uniform, with_gradient
 from torch import Tensor
 
 import phidro
+from benchmarks.timing import example_gp, example_study, in_turn, observations, seconds, uniform, with_gradient
 
 
 class MeanOfBounds(AcquisitionFunction):
@@ -44,6 +45,27 @@ def compare_bounds(label: str, n_contexts: int, d_c: int = 1, rbf: bool = True, 
     print(f"| {label} | {1e3 * ours:.1f} | {1e3 * theirs:,.0f} | {theirs / ours:.1f} | {difference:.0e} |")
 
 
+def compare_perturbations(n: int) -> None:
+    """Time the bound on a model with ``InputPerturbation``, beside the mean of the bounds of its own posterior."""
+    model, shifts, X = example_gp(d_c=1), 0.1 * uniform(n, 4), uniform(64, 1, 4, seed=3)
+    model.input_transform = InputPerturbation(shifts).eval()
+    ball = phidro.PhiBall(shifts, "chi2", 0.5)
+
+    def bounds(X: Tensor) -> Tensor:
+        posteriors = (model.posterior(block) for block in X.split(max(2048 // n, 1)))
+        return torch.cat([each.mean + 2 * each.variance.sqrt() for each in posteriors])[..., 0]
+
+    ours, actual = seconds(
+        partial(with_gradient, phidro.RobustUpperConfidenceBound(model.requires_grad_(False), ball), X)
+    )
+    theirs, _ = seconds(partial(with_gradient, lambda X: bounds(X).mean(-1), X), repeats=3)
+    expected = with_gradient(lambda X: ball.worst_case(bounds(X)).value, X)
+    difference = max((one - other).abs().max().item() for one, other in zip(actual, expected, strict=True))
+    print(
+        f"| {n} input perturbations | {1e3 * ours:.1f} | {1e3 * theirs:,.0f} | {theirs / ours:.1f} | {difference:.0e} |"
+    )
+
+
 def compare_default(kernel: str, d_c: int) -> None:
     """Time the default acquisition of ``Optimizer`` in 2,048 contexts. It scores something else than the peer does."""
     model, contexts, X = example_gp(d_c=d_c, rbf=kernel == "RBF"), uniform(2048, d_c), uniform(64, 1, 3, seed=3)
@@ -62,14 +84,9 @@ def compare_default(kernel: str, d_c: int) -> None:
 def compare_steps() -> None:
     """Time a whole step, with the fit, from the same data and with the same restarts and raw samples."""
     (inputs, outcomes), contexts, search = observations(100, 1), uniform(256, 1), phidro.Method()
-    rows = [dict(zip("uvwcy", row, strict=True)) for row in torch.cat([inputs, outcomes], -1).tolist()]
 
     def ask(chosen: bool) -> None:
-        unit, reference = phidro.Real(0, 1), [{"c": c} for c in contexts[:, 0].tolist()]
-        settings = {"radius": 0.5, "reference": reference, "choose_context": chosen}
-        optimizer = phidro.Optimizer(dict.fromkeys("uvw", unit), {"c": unit}, "y", **settings)
-        optimizer.tell(rows)
-        optimizer.ask()
+        example_study(100, 256, choose_context=chosen).ask()
 
     def stock_step() -> None:
         torch.manual_seed(0)
@@ -92,6 +109,8 @@ def report() -> None:
     compare_bounds("2,048 contexts", 2048)
     compare_bounds("256 contexts in two dimensions", 256, d_c=2)
     compare_bounds("256 contexts, Matérn kernel", 256, rbf=False)
+    compare_perturbations(32)
+    compare_perturbations(256)
     compare_steps()
     print("\nThe default acquisition with gradient, 2,048 contexts\n")
     print("| kernel | context dimensions | first call, ms | phidro, ms | BoTorch, ms | ratio |\n" + "|---" * 6 + "|")

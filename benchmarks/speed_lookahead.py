@@ -16,10 +16,10 @@ from botorch.models.transforms.input import AppendFeatures
 from botorch.optim import optimize_acqf
 from botorch.test_functions import Branin
 from gpytorch.mlls import ExactMarginalLogLikelihood
-from timing import uniform
 from torch import Tensor
 
 import phidro
+from benchmarks.timing import uniform
 from phidro.gp import Layout, bind
 
 BOX = torch.tensor([[0.0, 0.0], [1.0, 1.0]], dtype=torch.float64)

@@ -1,6 +1,6 @@
 """qLogNEI on a RobustModel against stock BoTorch with AppendFeatures and CVaR, and the cost of Thompson batches.
 
-    python benchmarks/speed_nei.py [--device cuda]
+    python -m benchmarks.speed_nei [--device cuda]
 
 Both routes get the same fitted GP, contexts and candidates, and BoTorch's default arguments: pruning with 2,048
 samples, then 512 samples. The stock route keeps its cached Cholesky root and is timed at its best batch size.
@@ -27,10 +27,10 @@ from botorch.optim import optimize_acqf
 from botorch.test_functions import Hartmann
 from rich.console import Console
 from rich.table import Table
-from timing import limit_memory, peak_gigabytes, seconds, with_gradient
 from torch import Tensor
 
 import phidro
+from benchmarks.timing import limit_memory, peak_gigabytes, seconds, with_gradient
 from phidro.gp import fit_hyperparameters
 
 N_TRAIN, N_CANDIDATES, D_X = 100, 64, 5

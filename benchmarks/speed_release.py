@@ -18,9 +18,9 @@ from functools import partial
 from pathlib import Path
 
 import pandas as pd
-from timing import limit_memory, peak_gigabytes
 
 import phidro
+from benchmarks.timing import limit_memory, peak_gigabytes
 from phidro import Categorical, Optimizer, Real
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -94,7 +94,7 @@ def timed(build: Callable[[], Optimizer], call: Callable[[Optimizer], object]) -
 
 def measure(case: str, checkout: Path) -> dict:
     """Run one case on the package in a checkout."""
-    environment = os.environ | {"PYTHONPATH": str(checkout), "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"PYTHONPATH": f"{checkout}{os.pathsep}{ROOT}", "OMP_NUM_THREADS": "1"}
     try:
         printed = subprocess.check_output([sys.executable, __file__, case], env=environment, timeout=PATIENCE)
     except (subprocess.TimeoutExpired, subprocess.CalledProcessError) as error:

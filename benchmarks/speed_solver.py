@@ -8,9 +8,9 @@ from functools import partial
 import cvxpy as cp
 import numpy as np
 import torch
-from timing import seconds, uniform
 
 import phidro
+from benchmarks.timing import seconds, uniform
 
 ROWS, CONTEXTS, RADIUS = 2048, 256, 0.3
 PEER_ROWS = 32  # the peer solves row by row, so its time per row does not depend on their number

@@ -13,6 +13,8 @@ from botorch.models import SingleTaskGP
 from botorch.models.utils.gpytorch_modules import get_covar_module_with_dim_scaled_prior
 from torch import Tensor
 
+import phidro
+
 
 def seconds(work: Callable[[], Any], repeats: int = 5, device: str = "cpu") -> tuple[float, Any]:
     """Return the best time of several calls after a warm-up, and the result."""
@@ -50,6 +52,14 @@ def example_gp(n_train: int = 100, d_c: int = 1, rbf: bool = True, device: str =
     model = SingleTaskGP(*observations(n_train, d_c, device), covar_module=kernel)
     model.covar_module.lengthscale, model.likelihood.noise = 0.3, 0.01
     return model.eval()
+
+
+def example_study(rows: int, contexts: int, **settings: Any) -> phidro.Optimizer:
+    """Return an optimizer that has been told the ``observations`` of one context, and has fitted nothing yet."""
+    unit, reference = phidro.Real(0, 1), [{"c": c} for c in uniform(contexts).tolist()]
+    study = phidro.Optimizer(dict.fromkeys("uvw", unit), {"c": unit}, "y", radius=0.5, reference=reference, **settings)
+    study.tell([dict(zip("uvwcy", row, strict=True)) for row in torch.cat(observations(rows, 1), -1).tolist()])
+    return study
 
 
 def with_gradient(function: Callable[[Tensor], Tensor], X: Tensor) -> tuple[Tensor, Tensor]:

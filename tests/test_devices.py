@@ -7,6 +7,7 @@ from gpytorch.kernels import MaternKernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import phidro
+from phidro import memory
 from phidro.acquisition.dual import JointCoordinates, adam_round
 from phidro.space import Region
 from tests.gps import make_gp, rand
@@ -96,6 +97,39 @@ def test_an_ascent_step_never_reads_from_the_device(kernel, name):
     assert not torch.equal(moved, z)
 
 
+def test_a_device_that_cannot_be_used_is_refused_before_any_experiment():
+    for device in ("mps", "meta", "cuda:63", "gpu"):
+        with pytest.raises(ValueError, match=f"The device {device} cannot compute in float64"):
+            phidro.Optimizer({"x": phidro.Real(0, 1)}, {"c": phidro.Real(0, 1)}, "y", radius=0, device=device)
+
+
+@pytest.mark.parametrize(("gigabytes", "entries"), [(80, 2**27), (8, 2**24), (0, 2**18)])
+def test_blocks_leave_most_of_a_gpus_free_memory_alone(monkeypatch, gigabytes, entries):
+    monkeypatch.setattr(memory, "_free_bytes", lambda device: gigabytes * 10**9)
+    assert memory.block_entries(torch.device("cuda", gigabytes + 1)) == entries
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="counts on the simulated device")
+@pytest.mark.parametrize("in_a_study", [False, True])
+def test_the_default_acquisition_takes_few_kernels_and_reads(in_a_study):
+    from benchmarks.speed_launches import evaluation
+
+    counts = evaluation("chi2", in_a_study)
+    assert 100 < counts["kernel"] <= 250
+    assert 0 < counts["read"] <= 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ties", [False, True])
+@pytest.mark.parametrize("name", ["chi2", "tv", "cvar"])
+def test_the_solvers_that_sort_on_a_gpu_match_the_cpu(name, ties, device):
+    values, weights = rand(700, 40), rand(700, 40, seed=1) ** 12 * (rand(700, 40, seed=2) > 0.1)
+    values = (4 * values).round() if ties else values
+    radii = torch.logspace(-10, 0 if name == "cvar" else 12, 700, dtype=torch.float64)
+    there, here = (phidro.worst_case(values.to(where), name, radii, weights) for where in (device, "cpu"))
+    torch.testing.assert_close(there.value.cpu(), here.value, atol=1e-9, rtol=0)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ALL)
 def test_the_solver_on_a_gpu_matches_the_cpu(name, device):
@@ -120,6 +154,6 @@ def test_the_bound_on_a_gpu_matches_the_cpu(kernel, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("method", ["scipy", "adam"])
 def test_the_joint_ascent_on_a_gpu_matches_the_cpu(method, device):
-    x, value = phidro.optimize_dual_acqf(dual_of("low_rank", device=device), BOUNDS.to(device), method=method)
+    x, value = phidro.optimize_dual_acqf(dual_of("low_rank", device=device), BOUNDS.tolist(), method=method)
     assert x.device.type == device
     assert value.item() == pytest.approx(phidro.optimize_dual_acqf(dual_of("low_rank"), BOUNDS)[1].item(), abs=1e-3)

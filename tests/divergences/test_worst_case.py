@@ -2,7 +2,6 @@ import json
 import math
 from pathlib import Path
 
-import cvxpy as cp
 import pytest
 import torch
 
@@ -106,6 +105,7 @@ def test_kl_is_right_for_density_weights_that_underflow():
 @pytest.mark.parametrize("radius", [0.01, 0.3])
 def test_jensen_shannon_matches_a_convex_solver(radius):
     values, p = [3.0, -1.0, 0.5, 2.0, -2.0], double([0.4, 0.1, 0.2, 0.3, 0.0]).numpy()
+    cp = pytest.importorskip("cvxpy")
     q = cp.Variable(5, nonneg=True)
     distance = cp.sum(cp.rel_entr(q, (p + q) / 2) + cp.rel_entr(p, (p + q) / 2))
     expected = cp.Problem(cp.Minimize(q @ values), [cp.sum(q) == 1, distance <= radius]).solve(solver="CLARABEL")

@@ -224,6 +224,19 @@ def test_a_saved_client_reopens_and_goes_on_robustly(tmp_path):
     assert reopened.predict([{"x": 0.25, "wind": 1000.0}])[0]["y"][0] == pytest.approx(bowl(0.25, 1000), abs=0.05)
 
 
+@pytest.mark.gpu
+def test_a_client_runs_on_a_gpu_and_opens_without_it(tmp_path, device):
+    client, path = make_client(lambda x, wind: {"y": bowl(x, wind)}, torch_device=device), tmp_path / "client.json"
+    assert ask(client)["x"] == pytest.approx(ROBUST_OPTIMUM, abs=0.03)
+    assert best_robust_arm(client).parameters == {"x": 0.38}
+    client.save_to_json_file(str(path))
+    path.write_text(path.read_text().replace(f'"{device}"', '"cuda:63"'))
+    with pytest.warns(UserWarning, match="saved on cuda:63"):
+        reopened = Client.load_from_json_file(str(path))
+    assert best_robust_arm(reopened).parameters == {"x": 0.38}
+    assert 0 <= ask(reopened)["x"] <= 1
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
