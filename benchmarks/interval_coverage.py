@@ -19,7 +19,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pooch
 
 import phidro
 from phidro import Categorical, Optimizer, Real
@@ -74,6 +73,8 @@ Study = tuple[Optimizer, Callable[[dict], float]]  # with the true outcome of an
 
 @cache
 def table(name: str) -> pd.DataFrame:
+    import pooch  # only here, since the tests import this file
+
     url, digest, decision, context = TABLES[name]
     folder = os.environ.get("PHIDRO_DATA_DIR") or pooch.os_cache("phidro")
     return pd.read_csv(pooch.retrieve(url, digest, url.rpartition("/")[2], folder))[[*decision, *context, "yield"]]

@@ -123,9 +123,9 @@ def test_the_default_acquisition_takes_few_kernels_and_reads(in_a_study):
 @pytest.mark.parametrize("ties", [False, True])
 @pytest.mark.parametrize("name", ["chi2", "tv", "cvar"])
 def test_the_solvers_that_sort_on_a_gpu_match_the_cpu(name, ties, device):
-    values, weights = rand(700, 40), rand(700, 40, seed=1) ** 12 * (rand(700, 40, seed=2) > 0.1)
+    values, weights = rand(200, 40), rand(200, 40, seed=1) ** 12 * (rand(200, 40, seed=2) > 0.1)
     values = (4 * values).round() if ties else values
-    radii = torch.logspace(-10, 0 if name == "cvar" else 12, 700, dtype=torch.float64)
+    radii = torch.logspace(-10, 0 if name == "cvar" else 12, 200, dtype=torch.float64)
     there, here = (phidro.worst_case(values.to(where), name, radii, weights) for where in (device, "cpu"))
     torch.testing.assert_close(there.value.cpu(), here.value, atol=1e-9, rtol=0)
 

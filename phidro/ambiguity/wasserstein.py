@@ -102,7 +102,8 @@ class WassersteinBall(Ball):
             lam = (-gain / extra).clamp_(min=0).where(searching, 0.0)
             plan = ground.targets(gaps, lam, safe, bold.where(searching[:, None], safe))
             at_plan = line(plan)
-            searching &= torch.addcmul(*(at_plan - at_safe).unbind(-1), lam) < -_TOLERANCE
+            gain, extra = (at_plan - at_safe).unbind(-1)
+            searching &= gain + lam * extra < -_TOLERANCE
             over = (searching & (at_plan[:, 1] > self._radius))[:, None]
             under = searching[:, None] & ~over
             bold, at_bold = plan.where(over, bold), at_plan.where(over, at_bold)

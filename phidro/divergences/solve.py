@@ -205,7 +205,7 @@ def _solvers(divergence: Divergence, may_be_zero: bool) -> list[Solver]:
     if type(divergence) is TotalVariation:
         solvers = [_solve_on_minimum, solve_total_variation]
     elif is_power(divergence):
-        solvers = [solve_chi2] * (divergence.k == 2) + [_solve_on_minimum, solve_power, solve_general]
+        solvers = [*[solve_chi2] * (divergence.k == 2), _solve_on_minimum, solve_power, solve_general]
     return [_solve_at_zero, *solvers] if may_be_zero else solvers
 
 
@@ -252,7 +252,7 @@ def _check_radii(divergence: Divergence, radii: Tensor) -> Tensor:
     return radii.clone()
 
 
-def check_radius(radius: float, divergence: Divergence | None = None) -> float:
+def check_radius(radius: Any, divergence: Divergence | None = None) -> float:
     """Return the radius as a float, or say what is wrong with it."""
     try:
         number = float(radius)
