@@ -24,6 +24,7 @@ import torch
 import phidro
 
 RELEASE = Path(__file__).resolve().parents[2] / "phidro-0.1.0"
+FIELDS = {"Real": ["low", "high", "log"], "Integer": ["low", "high"], "Categorical": ["levels"]}  # that it knows
 
 
 @cache
@@ -47,7 +48,11 @@ def remote(*call: object) -> Any:
 def released_optimizer(parameters: dict, contexts: dict, outcome: str, *, method: object, **settings: Any) -> Any:
     """Start an optimizer of the release, and return the calls that the runner makes."""
     kinds = [
-        {name: (type(kind).__name__, vars(kind)) for name, kind in side.items()} for side in (parameters, contexts)
+        {
+            name: (type(kind).__name__, {key: getattr(kind, key) for key in FIELDS[type(kind).__name__]})
+            for name, kind in side.items()
+        }
+        for side in (parameters, contexts)
     ]
     remote("start", kinds, outcome, settings)
     return SimpleNamespace(
@@ -102,14 +107,14 @@ def serve() -> None:
 
 
 def run(name: str, out: str) -> None:
-    from phidro.bench import fingerprint, load_config, run_config, trial
+    from phidro.bench import load_config, run_config, runner, trial
 
     config, setup = load_config(name), trial.provenance("cpu") | {"commit": "724fb97"}
     config = config.model_copy(update={"methods": [entry for entry in config.methods if entry.use == "phidro"]})
     setup["versions"]["phidro"] = "0.1.0"
     with (
         patch.multiple(trial, Optimizer=released_optimizer, provenance=lambda device: setup),
-        patch.object(fingerprint, "of_search", lambda: "724fb97"),
+        patch.object(runner, "of_search", lambda: "724fb97"),
     ):
         run_config(config, Path(out), "cpu")
 

@@ -97,6 +97,7 @@ def run(
     ] = Device.auto,
     jobs: Annotated[int, typer.Option(min=1, help="How many runs go at once.")] = 1,
     scheduler: Annotated[str | None, typer.Option(help="The address of a Dask scheduler to run on.")] = None,
+    same_code: Annotated[bool, typer.Option("--same-code", help="Vouch that edited code computes the same.")] = False,
 ) -> None:
     """Run a benchmark, or resume or extend it, and report on it."""
     from phidro.bench import load_config, run_config
@@ -104,7 +105,7 @@ def run(
     out = out or Path("results", Path(config).stem)
     sys.path += [str(Path(config).resolve().parent), str(Path.cwd())]  # where a config's own problems and methods lie
     with _plain_errors():
-        run_config(load_config(config), out, device.value, jobs, scheduler)
+        run_config(load_config(config), out, device.value, jobs, scheduler, same_code)
     report([out])
 
 

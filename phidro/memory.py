@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 import torch
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 _CACHED = 2**18  # entries
 _ALWAYS_FITS = 2**28  # bytes; smaller requests skip the system calls
@@ -126,14 +125,27 @@ class KnownSlopes(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, values: Tensor, slopes: Tensor) -> Tensor:
         ctx.save_for_backward(slopes)
+        ctx.x = x
         return values.clone()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
         [slopes] = ctx.saved_tensors
+        slopes = _Final.apply(slopes, ctx.x) if torch.is_grad_enabled() else slopes
         by_row = upstream.reshape(len(slopes), 1, -1).to(slopes) @ slopes.reshape(len(slopes), -1, slopes.shape[-1])
         return by_row[:, 0], upstream, None
+
+
+class _Final(torch.autograd.Function):
+    """Slopes that depend on x in a way that is not known, so that a second derivative raises and is not taken for 0."""
+
+    @staticmethod
+    def forward(ctx: Any, slopes: Tensor, x: Tensor) -> Tensor:
+        return slopes.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> NoReturn:
+        raise NotImplementedError("This score has only a first derivative; take differences of its gradient.")
 
 
 def value_and_gradient(score: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ import pandas as pd
 from pydantic import ValidationError
 
 from phidro.bench.config import Config
-from phidro.bench.record import MEASURES, Run, RunId, differences
+from phidro.bench.record import CODE, MEASURES, Run, RunId, differences
 
 FORMAT = 2
 _OURS = [
@@ -44,8 +44,7 @@ class ResultFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other runners out. The system frees the lock however this process ends."""
-        if not self.has_manifest and (taken := [path.name for pattern in _OURS for path in self.path.glob(pattern)]):
-            raise ValueError(f"{self.path} already has {taken[0]} but no manifest.json; choose another --out folder.")
+        self._refuse_foreign_files()
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
@@ -53,6 +52,16 @@ class ResultFolder:
             raise ValueError(f"Another runner is at work in {self.path}; wait for it, or {_ELSEWHERE}") from None
         with lock:
             yield
+
+    def claim_for_report(self) -> None:
+        """Mark a folder without runs as a report's, so that the next one may replace it."""
+        if not (self.has_manifest or (self.path / ".report").exists()):
+            self._refuse_foreign_files()
+            self.write(".report", "")
+
+    def _refuse_foreign_files(self) -> None:
+        if not self.has_manifest and (taken := [path.name for pattern in _OURS for path in self.path.glob(pattern)]):
+            raise ValueError(f"{self.path} already has {taken[0]} but no manifest.json; choose another --out folder.")
 
     def check(self, finished: Sequence[Run], plans: Sequence[Run]) -> None:
         """Refuse plans that give a name in this folder another meaning."""
@@ -62,10 +71,11 @@ class ResultFolder:
             problem, method, _ = run.id
             changes = {f"problem {problem!r}": differences(run.task, by_problem.get(problem, run).task)}
             recipe = by_pair.get((problem, method), run).recipe
-            recipe["its definition"] = by_method.get(method, run).fingerprints.get("method")
+            recipe[CODE] = by_method.get(method, run).fingerprints.get("method")
             changes[f"method {method!r}"] = differences(run.recipe, recipe)
             for what, keys in changes.items():
                 if keys:
+                    keys += ", unless you pass --same-code" * (keys == CODE)
                     raise ValueError(f"{self.path} holds runs of another {what} (it differs in {keys}); {_ELSEWHERE}")
             if growing and run.fingerprints["phidro"] != plans[0].fingerprints["phidro"]:
                 raise ValueError(

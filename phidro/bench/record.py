@@ -12,6 +12,7 @@ from phidro.campaign.spelling import is_inert
 from phidro.space import Categorical, Parameter, Row
 
 MEASURES = ["step", "regret", "cumulative_regret", "simple_regret", "seconds", "outcome"]
+CODE = "its code or options"
 Numbers = list[int | float]  # a level is its position
 
 
@@ -40,7 +41,7 @@ class Run(BaseModel):
     """What a result folder keeps of one run."""
 
     config: Config  # of this run alone
-    fingerprints: dict[str, str]  # of the "problem", the "method" and "phidro"
+    fingerprints: dict[str, str]  # of the code of the "problem", its "values", the "method" and "phidro"
     optimum: float | None
     start: int | None = None  # of its stretch of a series
     provenance: dict[str, Any] = {}
@@ -65,7 +66,7 @@ class Run(BaseModel):
         config, (divergence, radius) = self.config, self.config.evaluation_ball
         ball = {"radius": radius, "divergence": divergence, "evaluation.contexts": config.evaluation.contexts}
         settings = config.model_dump(include={"initial", "steps", "noise", "reference", "choose_context"})
-        return ball | settings | {"its definition": self.fingerprints.get("problem")}
+        return ball | settings | {"its values": self.fingerprints.get("values"), CODE: self.fingerprints.get("problem")}
 
     @property
     def recipe(self) -> dict[str, Any]:
@@ -74,7 +75,7 @@ class Run(BaseModel):
         divergence, radius = config.ball_of(entry)
         settings = {"radius": radius, "divergence": divergence, "batch": entry.batch or config.batch}
         settings |= config.model_dump(include={"contexts", "refit_every", "checkpoint_every"})
-        return settings | {"its definition": self.fingerprints.get("method")}
+        return settings | {CODE: self.fingerprints.get("method")}
 
     def scored(self, environment: Environment | Replay) -> Self:
         """Return the run with the regrets that an environment gives its decisions."""

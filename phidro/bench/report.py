@@ -68,6 +68,7 @@ def write_report(
         by_folder = _rescored(by_folder, divergence, radius)
     runs, missing, notes = _merged(folders, by_folder)
     notes += "\nRuns left out:\n\n" + "".join(f"    {line}\n" for line in missing) if missing else ""
+    target.claim_for_report()
     if not runs:
         target.write("summary.md", notes)
         return Report(pd.DataFrame(), missing, pd.DataFrame(), target.path)
@@ -112,7 +113,7 @@ def _rescored(by_folder: list[list[Run]], divergence: str | None, radius: float)
         run = run.model_copy(update={"config": run.config.model_copy(update={"evaluation": evaluation})})
         if (task := str(run.task)) not in worlds:
             problem = find_problem(use := run.config.problems[0].use)
-            if fingerprint.of_problem(problem, use) != run.fingerprints["problem"]:
+            if fingerprint.of_values(problem) != run.fingerprints["values"]:
                 raise ValueError(f"{use} has changed since these runs, so it cannot rescore them.")
             worlds[task] = environment_of(problem, run.config)
         return run.scored(worlds[task])
@@ -126,15 +127,11 @@ def _merged(folders: Sequence[ResultFolder], by_folder: list[list[Run]]) -> tupl
     for number, (folder, runs) in enumerate(zip(folders, by_folder, strict=True), 1):
         by_problem = {name.problem: run for name, run in merged.items()}
         by_seed = {(name.problem, name.seed): run for name, run in merged.items()}
-        labels = dict[str, str]()
-        by_pair = {name[:2]: run for name, run in merged.items()}
         for run in runs:
-            problem, method, seed = run.id
+            problem, _, seed = run.id
             _check_comparable(folder, run, by_problem.get(problem, run), by_seed.get((problem, seed), run))
-            twin = by_pair.get(run.id[:2], run)
-            if differences(run.recipe, twin.recipe) or run.fingerprints["phidro"] != twin.fingerprints["phidro"]:
-                labels[method] = f"{method} ({number})"
-        if labels:
+        labels = {name: _label(name, runs, merged, number) for name in {run.id.method for run in runs}}
+        if any(label == f"{name} ({number})" for name, label in labels.items()):
             notes += f"\nMethods marked ({number}) are from folder {number}, and differ from those of the same name.\n"
         for run in runs:
             merged.setdefault(run.id._replace(method=labels.get(run.id.method, run.id.method)), run)
@@ -143,6 +140,20 @@ def _merged(folders: Sequence[ResultFolder], by_folder: list[list[Run]]) -> tupl
     missing = ["{}, {}, seed {}: ".format(*name) + cause for name, cause in left.items() if name not in merged]
     places = {problem: place for place, problem in enumerate(dict.fromkeys(name.problem for name in merged))}
     return dict(sorted(merged.items(), key=lambda pair: places[pair[0].problem])), missing, notes
+
+
+def _label(method: str, runs: list[Run], merged: Mapping[RunId, Run], number: int) -> str:
+    """Return the label that earlier folders have for this very method, or else a new one."""
+    ours = {run.id.problem: run for run in runs if run.id.method == method}
+    earlier = [(name.method, run) for name, run in merged.items() if run.id.method == method]
+
+    def differs(other: Run) -> bool:
+        run = ours.get(other.id.problem) or next(iter(ours.values()))
+        made_alike = all(run.fingerprints.get(key) == other.fingerprints.get(key) for key in ("method", "phidro"))
+        return not made_alike or bool(other.id.problem in ours and differences(run.recipe, other.recipe))
+
+    others = {label for label, run in earlier if differs(run)}
+    return next((label for label, _ in earlier if label not in others), f"{method} ({number})" if others else method)
 
 
 def _check_comparable(folder: ResultFolder, run: Run, of_problem: Run, of_seed: Run) -> None:

@@ -2,17 +2,17 @@
 
 import importlib
 from collections.abc import Iterator, Sequence
+from concurrent.futures import as_completed
 from pathlib import Path
 from types import ModuleType
 
-import joblib
-from joblib.externals.loky.process_executor import TerminatedWorkerError
+from joblib.externals.loky.process_executor import ProcessPoolExecutor, TerminatedWorkerError
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from phidro.bench import fingerprint
 from phidro.bench.config import Config
 from phidro.bench.environment import environment_of
+from phidro.bench.fingerprint import Description, of_search, of_values
 from phidro.bench.folder import FORMAT, ResultFolder, planned_runs
 from phidro.bench.lookup import find_method, find_problem
 from phidro.bench.problems import Problem
@@ -23,23 +23,45 @@ from phidro.memory import usable
 Outcomes = Iterator[tuple[RunId, Run | str]]
 
 
-def run_config(config: Config, out: Path, device: str = "auto", jobs: int = 1, scheduler: str | None = None) -> None:
-    """Run what ``out`` still lacks, and save each run as it finishes. A failed run is recorded and stops no other."""
+def run_config(
+    config: Config,
+    out: Path,
+    device: str = "auto",
+    jobs: int = 1,
+    scheduler: str | None = None,
+    same_code: bool = False,
+) -> None:
+    """Run what ``out`` still lacks, and save each run as it finishes. A failed run is recorded and stops no other.
+
+    With ``same_code`` you vouch that the problems and methods compute what they did for the runs that ``out`` has.
+    """
     if device != "auto" and scheduler is None:
         usable(device)
     methods = {entry.name: find_method(entry.use, entry.options) for entry in config.methods}
     problems = {entry.name: find_problem(entry.use) for entry in config.problems}
     environments = {name: environment_of(problem, config.of(name)) for name, problem in problems.items()}
-    of_problem = {entry.name: fingerprint.of_problem(problems[entry.name], entry.use) for entry in config.problems}
-    of_method = {entry.name: fingerprint.of_method(methods[entry.name], entry.use) for entry in config.methods}
+    # Before any function is called, since it may keep a log or a cache.
+    of_problem = {
+        e.name: Description(problems[e.name].function if ":" in e.use else None, e.use) for e in config.problems
+    }
+    of_method = {entry.name: Description(methods[entry.name], entry.use) for entry in config.methods}
+    values = {name: of_values(problem) for name, problem in problems.items()}
+    modules = {"phidro"}.union(*(each.modules for each in [*of_problem.values(), *of_method.values()]))
+    sources = sources_of(modules) if scheduler or jobs > 1 else {}
 
     def plan(run: RunId) -> Run:
-        marks = {"problem": of_problem[run.problem], "method": of_method[run.method], "phidro": fingerprint.of_search()}
+        code = {"problem": of_problem[run.problem].digest, "method": of_method[run.method].digest}
+        marks = code | {"values": values[run.problem], "phidro": of_search()}
         return Run(config=config.alone(*run), fingerprints=marks, optimum=None, **_levels(problems[run.problem]))
 
     plans, folder = [plan(run) for run in planned_runs(config)], ResultFolder(Path(out))
     with folder.locked():
-        folder.check(finished := folder.runs() if folder.has_manifest else [], plans)
+        finished = folder.runs() if folder.has_manifest else []
+        for key in ("problem", "method") if same_code else ():
+            stored = {getattr(run.id, key): run.fingerprints[key] for run in finished if key in run.fingerprints}
+            for each in plans:
+                each.fingerprints[key] = stored.get(getattr(each.id, key), each.fingerprints[key])
+        folder.check(finished, plans)
         done = {run.id for run in finished}
         for name, environment in environments.items():
             if its := [run for run in finished if run.id.problem == name]:
@@ -48,7 +70,7 @@ def run_config(config: Config, out: Path, device: str = "auto", jobs: int = 1, s
         for each in (each for each in plans if each.id not in done):
             environment = environments[each.id.problem]
             each.optimum, each.start = environment.optimum, environment.starts.get(each.id.seed)
-            trials.append(Trial(each, environment, methods[each.id.method], device, sources_of(each)))
+            trials.append(Trial(each, environment, methods[each.id.method], device, sources))
         if trials or folder.manifest()["format"] == FORMAT:
             _play(trials, folder, config, finished, jobs, scheduler)
 
@@ -92,8 +114,15 @@ def on_cores(trials: Sequence[Trial], jobs: int) -> Outcomes:
 
 
 def _in_processes(trials: Sequence[Trial], jobs: int) -> Outcomes:
-    parallel = joblib.Parallel(jobs, return_as="generator_unordered", batch_size=1)
-    return parallel(joblib.delayed(trial.attempt)() for trial in trials)
+    """The processes are new, so that none has an old copy of a module."""
+    if jobs == 1:
+        yield from (trial.attempt() for trial in trials)
+        return
+    pool = ProcessPoolExecutor(min(jobs, len(trials)), env={"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"})
+    try:
+        yield from (future.result() for future in as_completed([pool.submit(trial.attempt) for trial in trials]))
+    finally:
+        pool.shutdown(kill_workers=True)
 
 
 def on_cluster(trials: Sequence[Trial], scheduler: str) -> Outcomes:

@@ -4,9 +4,11 @@ import copy
 import platform
 import shutil
 import subprocess
+import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
@@ -28,6 +30,7 @@ from phidro.study.rules import ExhaustedError
 _OUTCOME = "f(x, c)"
 _GPU_ROWS, _GPU_CONTEXTS = 400, 4000  # from here a GPU should win, judged by counts of its kernels and transfers
 _ONE_RUN_PER_PROCESS = threading.Lock()  # the threads of a Dask worker share torch's global generator
+_FIRST_SEEN: dict[str, str] = {}  # the sources of modules when this worker first ran them
 _WARM: set[tuple[str, ...]] = set()  # the methods and problems that this process has run
 
 
@@ -39,7 +42,7 @@ class Trial:
     environment: Environment | Replay
     method: Method
     device: str
-    sources: list[str]  # as ``sources_of`` gave them to the runner
+    sources: dict[str, str]  # as ``sources_of`` gave them to the runner, if that is another process
 
     def attempt(self) -> tuple[RunId, Run | str]:
         """Return the finished run, or the traceback of its failure."""
@@ -55,9 +58,9 @@ class Trial:
 
     def run(self) -> Run:
         """Methods share the initial points, the contexts and the noise."""
-        pairs = zip(sources_of(self.plan), self.sources, strict=True)
-        if any(here and here != there for here, there in pairs):
-            raise ValueError("This worker has another copy of phidro or of your module than the runner; restart it.")
+        for name, digest in sources_of(self.sources).items():
+            if _FIRST_SEEN.setdefault(name, digest) != self.sources[name]:
+                raise ValueError(f"This worker has another copy of {name} than the runner; update and restart it.")
         config, problem, seed, optimizer = (
             self.plan.config,
             self.environment.problem,
@@ -133,10 +136,14 @@ def _at_most(n: int, optimizer: Optimizer) -> list[Row]:
         return optimizer.ask(error.found) if error.found else []
 
 
-def sources_of(plan: Run) -> list[str]:
-    """Return digests of the code of a run in this process. That of a module which it has not imported is empty."""
-    entries = plan.config.problems[0], plan.config.methods[0]
-    return [fingerprint.of_search(), *(fingerprint.of_module(entry.use) for entry in entries)]
+def sources_of(modules: Iterable[str]) -> dict[str, str]:
+    """Return a digest of the source of each module that this process has imported."""
+    files = {name: getattr(sys.modules.get(name), "__file__", None) for name in modules if name != "__main__"}
+    return {
+        name: fingerprint.of_search() if name == "phidro" else fingerprint.of_files([Path(file)])
+        for name, file in files.items()
+        if file
+    }
 
 
 @cache

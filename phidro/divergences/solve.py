@@ -154,9 +154,11 @@ class _Minimum(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, values: Tensor | None, weights: Tensor | None, radius: Tensor | None, _: None) -> tuple:
         optimum, change = _optimum(ctx), Change(values, weights, radius, None)
+        if sum(each.key().name == "Jvp" for each in torch._C._functorch.get_interpreter_stack() or ()) > 1:
+            raise NotImplementedError("torch would drop the outer of two forward derivatives; use torch.func.hessian.")
         moved = optimum.hessian(change, whole=True)
-        tangents = optimum.slope(change), moved.values, -moved.radius, moved.mass  # type: ignore[operator]
-        return tuple(each.to(optimum.values.dtype) for each in tangents)  # type: ignore[union-attr]
+        tangents = optimum.slope(change), moved.values, -moved.radius, moved.mass
+        return tuple(each.to(optimum.values.dtype) for each in tangents)
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple, values: Tensor, weights: Tensor, radius: Any, divergence: Divergence) -> tuple:

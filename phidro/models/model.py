@@ -94,6 +94,8 @@ class RobustModel(Model):
 
     def condition_on_observations(self, X: Tensor, Y: Tensor, **kwargs: Any) -> Self:
         """Return the robust model after more observations of f. Their ``X`` has the contexts' columns too."""
+        if any(map(spreads, members(self.model))):
+            raise UnsupportedError("BoTorch cannot condition a model whose input transform is one-to-many; refit it.")
         inputs = getattr(members(self.model)[0], "train_inputs", None)
         if inputs and isinstance(X, Tensor) and X.shape[-1] == inputs[0].shape[-1] - self.ball.contexts.shape[-1]:
             raise UnsupportedError(f"X lacks the columns of the contexts. {_NEVER_OBSERVED}")

@@ -10,11 +10,13 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 
-from phidro.bench import fingerprint, trial
+from phidro.bench import runner, trial
+from phidro.bench.fingerprint import Description, of_values
 from phidro.bench.folder import ResultFolder
 from phidro.bench.lookup import find_method, find_problem
 from phidro.bench.tables import overall
@@ -22,11 +24,12 @@ from phidro.study import belief
 from tests.bench.test_runner import OWN, invoke, results, run, same_results
 
 MODULE = """
-import functools, pathlib, phidro, torch
+import functools, pathlib, numpy, phidro, scipy.stats, torch
 from phidro.bench import Problem
 
 SETTINGS = {"peak": 0.5}
 BETA = 2.0
+HERE, SIZES = pathlib.Path(__file__).parent, numpy.array([1e4, 1e-3])
 
 @functools.cache
 def offset():
@@ -34,6 +37,8 @@ def offset():
 
 @torch.no_grad()
 def f(x, c):  # a comment
+    "A docstring."
+    assert HERE and scipy.stats.norm and SIZES.any()
     return offset() - (x[..., 0] - SETTINGS["peak"]) ** 2 + 0 * (x[..., 0] == 0.123)
 
 class Bound(phidro.RobustUpperConfidenceBound):
@@ -82,14 +87,18 @@ def contents(folder):
         (("BETA = 2.0", "BETA = 3.0"), "method"),
         (("BETA * 1", "BETA / 2"), "method"),
         (("raw_samples=16", "raw_samples=17"), "method"),
+        (("1e-3]", "1e-6]"), "problem"),
         (("# a comment", "# another"), None),
+        (('"A docstring."', '"Another."'), None),
         (("BETA = 2.0", "def more():\n    pass\n\nBETA = 2.0"), None),
     ],
 )
 def test_a_fingerprint_changes_with_what_it_is_of_and_nothing_else(write_module, edit, changed):
     def prints():
         problem, method = find_problem("mine:problem"), find_method("mine:method")
-        return {"problem": fingerprint.of_problem(problem, "mine:"), "method": fingerprint.of_method(method, "mine:")}
+        np.random.random()
+        code = [Description(each, "mine:").digest for each in (problem.function, method)]
+        return {"problem": (code[0], of_values(problem)), "method": code[1]}
 
     before = prints()
     write_module(*edit)
@@ -99,8 +108,8 @@ def test_a_fingerprint_changes_with_what_it_is_of_and_nothing_else(write_module,
 def test_fingerprints_are_the_same_in_another_process():
     code = (
         "from phidro.bench import fingerprint as f, lookup as l\n"
-        f"print([f.of_method(l.find_method(m), m) for m in [*l.METHODS, '{OWN}:broken']],"
-        f" [f.of_problem(l.find_problem(p), p) for p in ['ridge', 'newsvendor', '{OWN}:seesaw']])"
+        f"print([f.Description(l.find_method(m), m).digest for m in [*l.METHODS, '{OWN}:broken']],"
+        f" [f.of_values(l.find_problem(p)) for p in ['ridge', 'newsvendor', '{OWN}:seesaw']])"
     )
     environment = os.environ | {"PYTHONHASHSEED": "1"}
     there = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], env=environment)
@@ -117,9 +126,33 @@ def test_an_edited_module_is_refused_and_the_folder_left_alone(tmp_path, write_m
     assert run(tmp_path, seeds=1, **MINE).exit_code == 0
     before = contents(tmp_path)
     write_module(*edit)
-    assert f"another {what} 'mine:{what}' (it differs in its definition)" in run(tmp_path, seeds=2, **MINE).stderr
+    assert f"another {what} 'mine:{what}' (it differs in its" in run(tmp_path, seeds=2, **MINE).stderr
     assert ("has changed" in report(tmp_path / "out", "--radius", 1).stderr) == (what == "problem")
     assert before == {path: content for path, content in contents(tmp_path).items() if "rescored" not in str(path)}
+
+
+def test_a_user_may_vouch_for_edited_code_but_not_for_other_values(tmp_path, write_module):
+    run(tmp_path, seeds=1, **MINE)
+    write_module("BETA * 1", "1 * BETA")
+    assert "--same-code" in run(tmp_path, seeds=2, **MINE).stderr
+    assert run(tmp_path, "--same-code", seeds=2, **MINE).exit_code == 0
+    write_module(data="1")
+    assert "differs in its values" in run(tmp_path, "--same-code", seeds=3, **MINE).stderr
+
+
+def test_a_description_follows_inner_imports_and_copes_with_cycles_and_empty_cells(write_module):
+    def inner():
+        from mine import BETA
+
+        return BETA, unset, ring
+
+    ring = [[] for _ in range(3000)]
+    for first, second in zip(ring, ring[1:] + ring[:1], strict=True):
+        first += [second, second]
+    before = Description(inner, "").digest
+    write_module("BETA = 2.0", "BETA = 3.0")
+    assert Description(inner, "").digest != before
+    unset = None
 
 
 def test_a_folder_grows_by_seeds_methods_and_problems_into_what_one_config_would_give(tmp_path):
@@ -148,8 +181,8 @@ def test_a_second_runner_is_refused(tmp_path):
 
 
 def test_a_worker_with_other_code_fails_its_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(trial, "sources_of", lambda plan: ["other"] * 3)
-    assert "another copy of phidro" in run(tmp_path, methods=["nothing"], seeds=1).stderr
+    monkeypatch.setattr(runner, "sources_of", lambda modules: dict.fromkeys(modules, "other") | {"phidro": "other"})
+    assert "another copy of phidro" in run(tmp_path, "--jobs", 2, methods=["nothing"], seeds=1).stderr
 
 
 def test_every_step_pays_for_its_fit_and_none_for_the_warm_up(tmp_path, monkeypatch):
@@ -190,10 +223,14 @@ def test_several_folders_are_pooled_only_where_they_agree(tmp_path):
     run(tmp_path / "a", methods=["random"], seeds=[0, 1])
     run(tmp_path / "b", methods=["random", "nothing"], seeds=[1, 2])
     run(tmp_path / "c", methods=[{"name": "random", "use": "nothing"}], seeds=1)
+    run(tmp_path / "e", methods=[{"name": "random", "use": "nothing"}], seeds=[5])
     run(tmp_path / "d", methods=["nothing"], seeds=1, noise=1)
-    assert report(*(tmp_path / name / "out" for name in "abc"), "--out", tmp_path / "all/out").exit_code == 0
+    assert report(*(tmp_path / name / "out" for name in "abce"), "--out", tmp_path / "all/out").exit_code == 0
     seeds = results(tmp_path / "all").groupby("method", sort=False)["seed"].agg(lambda each: list(each[::4]))
-    assert seeds.to_dict() == {"random": [0, 1, 2], "nothing": [1, 2], "random (3)": [0]}
+    assert seeds.to_dict() == {"random": [0, 1, 2], "nothing": [1, 2], "random (3)": [0, 5]}
+    (tmp_path / "experiments.csv").write_text("mine")
+    assert "already has experiments.csv" in report(tmp_path / "a/out", "--out", tmp_path).stderr
+    assert (tmp_path / "experiments.csv").read_text() == "mine"
     assert "differs in noise" in report(tmp_path / "a/out", tmp_path / "d/out").stderr
 
 

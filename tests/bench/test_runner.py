@@ -17,7 +17,7 @@ import yaml
 from typer.testing import CliRunner
 
 from phidro import Optimizer
-from phidro.bench import fingerprint
+from phidro.bench import runner
 from phidro.cli import app
 
 OWN = "tests.bench.own_parts"
@@ -163,7 +163,7 @@ def test_a_batch_is_asked_for_before_any_of_its_results_is_known(tmp_path, monke
 
 def test_runs_of_another_search_are_reported_but_never_mixed_with_new_ones(tmp_path, monkeypatch):
     run(tmp_path, methods=["nothing"], seeds=1)
-    monkeypatch.setattr(fingerprint, "of_search", lambda: "a later one")
+    monkeypatch.setattr(runner, "of_search", lambda: "a later one")
     assert run(tmp_path, methods=["nothing"], seeds=1).exit_code == 0
     assert "whose search differs" in run(tmp_path, methods=["nothing"], seeds=2).stderr
 

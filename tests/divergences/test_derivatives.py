@@ -5,7 +5,7 @@ import torch
 from torch import func
 
 import phidro
-from tests.gps import rand
+from tests.gps import make_gp, rand
 from tests.oracles import NAMES, JensenShannon, Retyped
 
 DIVERGENCES = {name: name for name in [*NAMES, "cvar"]} | {"own": JensenShannon(), "own tv": Retyped("tv")}
@@ -134,6 +134,14 @@ def test_a_ball_composes_too_and_only_the_value_carries_derivatives():
 def test_a_wrong_radius_or_weight_in_any_row_is_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         phidro.worst_case(rand(3, N), **{"divergence": "kl", "radius": 0.1} | arguments)
+
+
+def test_a_second_derivative_that_would_come_out_as_zero_raises():
+    with pytest.raises(NotImplementedError, match=r"use torch\.func\.hessian"):
+        func.jacfwd(func.jacfwd(packed("kl")))(point(0.1))
+    score = phidro.RobustPosteriorMean(make_gp(), phidro.PhiBall(rand(N, 1), "kl", 0.2))
+    with pytest.raises(NotImplementedError, match="only a first derivative"):
+        torch.autograd.functional.hessian(lambda x: score(x).sum(), rand(1, 1, 2))
 
 
 def test_arguments_are_checked_under_vmap():
