@@ -58,7 +58,7 @@ def released_optimizer(parameters: dict, contexts: dict, outcome: str, *, method
     return SimpleNamespace(
         ask=lambda n: remote("ask", n),
         tell=lambda rows: remote("tell", rows),
-        _recommended=lambda: remote("recommend"),
+        _fork=lambda: SimpleNamespace(_recommended=lambda: remote("recommend")),
     )
 
 

@@ -23,7 +23,7 @@ def evaluation(divergence: str, in_a_study: bool = False) -> Counter:
     """Count the default acquisition function and its gradient: the public class, or the warped one of a study."""
     if in_a_study:
         study = example_study(50, 256, divergence=divergence, device="sim")
-        function = Bounded.after([], study._belief(study._ball()[0]))._decision_score()
+        function = Bounded.after([], study._knowledge.belief(study._knowledge.ball()[0]))._decision_score()
     else:
         ball = phidro.PhiBall(uniform(256, 1, device="sim"), divergence, 0.5)
         function = phidro.RobustAverageConfidenceBound(example_gp(50, device="sim"), ball)

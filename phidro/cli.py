@@ -3,8 +3,10 @@
 import io
 import os
 import sys
+import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich import box
 from rich.console import Console
+from rich.live import Live
 from rich.table import Table
 
 if TYPE_CHECKING:
@@ -22,7 +25,13 @@ if TYPE_CHECKING:
     from phidro.study import Optimizer
 
 StudyPath = Annotated[Path, typer.Argument(metavar="STUDY.yaml", help="The study's settings.")]
-DataPath = Annotated[Path, typer.Argument(metavar="DATA.csv", help="Its experiments. The file is only read.")]
+DataPath = Annotated[
+    Path, typer.Argument(metavar="DATA", help="Its experiments, as CSV or .xlsx. The file is only read.")
+]
+Fixes = Annotated[
+    list[str] | None, typer.Option("--fix", metavar="NAME=VALUE", help="Hold a parameter, or give a known context.")
+]
+_PATIENCE = 3.0  # seconds before progress is shown
 
 
 class _Command(typer.Typer):
@@ -54,38 +63,82 @@ def suggest(
     study_file: StudyPath,
     data: DataPath,
     n: Annotated[int, typer.Option("-n", min=1, help="How many experiments.")] = 1,
+    fix: Fixes = None,
 ) -> None:
     """Print the next experiments as CSV. In the data file they are pending until their outcomes are filled in."""
+    from phidro.campaign.grids import is_workbook
+
     with _plain_errors():
-        _, optimizer, sheet = _read(study_file, data, may_be_new=True)
-        rows = optimizer.ask(n)
-        typer.echo(sheet.format(rows, appending=_is_standard_output(data)).encode(), nl=False)
+        if (appending := _is_standard_output(data)) and is_workbook(data):
+            raise ValueError(f"CSV rows cannot be appended to {data}; print them, and paste them into it.")
+        study, optimizer, sheet = _read(study_file, data, may_be_new=True)
+        with _progress_shown():
+            rows = optimizer.ask(n, study._fixed(fix or []))
+        typer.echo(sheet.format(rows, appending).encode(), nl=False)
 
 
 @app.command()
 def recommend(
     study_file: StudyPath,
     data: DataPath,
+    fix: Fixes = None,
+    at_least: Annotated[float | None, typer.Option(help="Keep this worst case out to the largest radius.")] = None,
+    at_most: Annotated[float | None, typer.Option(help="The same where small values are good.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of text.")] = False,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw a .png, .pdf or .svg file.")] = None,
+    page: Annotated[
+        Path | None, typer.Option("--report", metavar="FILE.html", help="Also write one whole page.")
+    ] = None,
 ) -> None:
-    """Print the robust choice beside the one that is best on average."""
+    """Print the robust choice and its rivals or, for several goals, the robust Pareto set."""
     with _plain_errors():
-        if plot and (plot.suffix.lower() not in (".png", ".pdf", ".svg") or plot.resolve() == data.resolve()):
-            raise ValueError(f"--plot needs a file of its own that ends in .png, .pdf or .svg, got {plot}.")
-        from phidro.campaign.summary import summarize
+        for option, path, endings in [
+            ("--plot", plot, [".png", ".pdf", ".svg"]),
+            ("--report", page, [".html", ".htm"]),
+        ]:
+            if path and (
+                path.suffix.lower() not in endings or path.resolve() in (data.resolve(), study_file.resolve())
+            ):
+                raise ValueError(f"{option} needs a file of its own that ends in {' or '.join(endings)}, got {path}.")
+        from phidro.campaign.advice import Advice
+        from phidro.campaign.summary import sections
 
         study, optimizer, sheet = _read(study_file, data, may_be_new=False)
-        parts = summarize(study, optimizer, sheet)
+        with _progress_shown():
+            fixed = study._fixed(fix or [])
+            advice = Advice.of(optimizer, sheet, study.divergence, fixed, at_least=at_least, at_most=at_most)
         try:
-            _print(*parts)
-        finally:  # the plots are wanted even if no one reads the text to its end
-            if plot:
-                from phidro.plots import overview
+            parts = [part for _, its in sections(advice) if its for part in ["", *its]][1:]
+            typer.echo(advice.as_json()) if as_json else _print(*parts)
+        finally:  # the files are wanted even if no one reads the text to its end
+            if plot or page:
+                from phidro.page import write_files
 
-                plot.parent.mkdir(parents=True, exist_ok=True)
-                overview(optimizer).savefig(plot)
-        if plot:
-            typer.echo(f"The plots are in {plot}", err=True)
+                with _progress_shown():
+                    write_files(advice, plot, page, f"{study_file.name} and {data.name}")
+        for path in filter(None, (plot, page)):
+            typer.echo(f"Wrote {path}", err=True)
+
+
+@app.command()
+def radius(
+    study_file: StudyPath,
+    history: Annotated[Path, typer.Argument(help="Past contexts, as CSV or .xlsx, with a column of periods or sites.")],
+    by: Annotated[str, typer.Option(help="The name of that column.")],
+    level: Annotated[float, typer.Option(help="The share of such shifts to cover.")] = 0.9,
+) -> None:
+    """Print the radius that would have covered the shifts of the study's contexts between periods or sites."""
+    from phidro import Study, radius_from_shifts
+    from phidro.campaign.columns import Columns
+    from phidro.campaign.sheet import Sheet
+
+    with _plain_errors():
+        columns = (study := Study.load(study_file)).columns
+        labels = [] if by in columns.contexts else [by]
+        rows = Sheet.read(history, Columns(columns.contexts, {}, [], columns.blanks, labels=labels)).rows
+        typer.echo(f"{radius_from_shifts(rows, by, study.divergence, level):.3g}")
+        groups = len({row[by] for row in rows})
+        typer.echo(f"{groups} groups can vouch for a share of at most {groups / (groups + 1):.0%}.", err=True)
 
 
 @app.command()
@@ -168,8 +221,33 @@ def _is_standard_output(path: Path) -> bool:
 
 
 @contextmanager
+def _progress_shown() -> Iterator[None]:
+    """Once work has taken a few seconds, say what it is at: in place on a terminal, and now and then elsewhere."""
+    from phidro.progress import reported_to
+
+    console, stages, done, started = Console(stderr=True), ["Starting"], threading.Event(), time.monotonic()
+
+    def show() -> None:
+        wait = _PATIENCE
+        live = Live(console=console, transient=True, auto_refresh=False, redirect_stdout=False)
+        with live if console.is_terminal else nullcontext():
+            while not done.wait(wait):
+                line = f"{stages[-1]} ... {time.monotonic() - started:.0f} s"
+                wait = 0.3 if console.is_terminal else 10
+                live.update(line, refresh=True) if console.is_terminal else typer.echo(line, err=True)
+
+    (thread := threading.Thread(target=show, daemon=True)).start()
+    try:
+        with reported_to(stages.append):
+            yield
+    finally:
+        done.set()
+        thread.join()
+
+
+@contextmanager
 def _plain_errors() -> Iterator[None]:
-    """Show a user's mistake, a closed pipe or a full disk as one line, without a traceback."""
+    """Show a user's mistake, a closed pipe or a full disk in plain words, without a traceback."""
     try:
         yield
     except (ValueError, OSError, MemoryError) as error:

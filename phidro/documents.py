@@ -20,7 +20,7 @@ class Document(BaseModel):
     def _name_the_nearest_key(cls, data: Any) -> Any:
         for key in data if isinstance(data, dict) else ():
             if key not in cls.model_fields:
-                raise ValueError(f"unknown key {key!r}; did you mean {nearest(key, list(cls.model_fields))!r}?")
+                raise ValueError(f"unknown key {key!r}; {hint(key, list(cls.model_fields))}")
         return data
 
     @classmethod
@@ -41,17 +41,26 @@ class Document(BaseModel):
             raise ValueError(f"{path}{line}: {error.problem}.") from None
         except (yaml.YAMLError, RecursionError):
             raise ValueError(f"{path} is not YAML text.") from None
-        return cls.checked(data, f"{path}: ")
+        return cls.checked(data, path)
 
     @classmethod
-    def checked(cls, data: dict[str, Any], source: str = "") -> Self:
-        """Return the record, or raise a one-line ``ValueError`` that names the key at fault."""
+    def checked(cls, data: dict[str, Any], path: Path | None = None) -> Self:
+        """Return the record, or raise a one-line ``ValueError`` that names the key at fault and any file."""
         try:
-            return cls.model_validate(data)
+            return cls.model_validate(data, context=path and path.resolve().parent)
         except ValidationError as error:
             first = error.errors()[0]
             place = ".".join(repr(str(part))[1:-1] for part in first["loc"] if part != "[key]")
-            raise ValueError(f"{source}{place}{place and ': '}{first['msg'].removeprefix('Value error, ')}") from None
+            raise ValueError(
+                ": ".join(map(str, filter(None, [path, place, first["msg"].removeprefix("Value error, ")])))
+            ) from None
+
+
+def hint(word: str, choices: list[str]) -> str:
+    """Offer the choice that a word may be a slip for, or else all of them."""
+    guess = nearest(word, choices)
+    near = difflib.SequenceMatcher(a=str(word).lower(), b=guess.lower()).ratio() >= 0.7
+    return f"did you mean {guess!r}?" if near else f"use one of {', '.join(choices)}."
 
 
 def nearest(word: str, choices: list[str]) -> str:

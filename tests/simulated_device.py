@@ -131,6 +131,9 @@ class _Backend(_DummyBackendModule):
     def get_rng_state(self, device=None):
         return torch.empty(0)
 
+    def get_amp_supported_dtype(self):
+        return [torch.float16, torch.bfloat16]
+
     def set_rng_state(self, state, device=None):
         pass
 

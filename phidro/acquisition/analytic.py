@@ -133,13 +133,14 @@ class RobustAverageConfidenceBound(ContextAcquisition):
         self.beta, self.curiosity = check_beta(beta), float(curiosity)
 
     def score(self, gp: ContextGP, x: Tensor) -> Tensor:
-        return average_bound(gp, self.ball, x, self.beta, self.maximize, self.curiosity)
+        value, margin, deviation = average_parts(gp, self.ball, x, self.beta, self.maximize)
+        return (value + margin).add(deviation.log(), alpha=self.curiosity) if self.curiosity else value + margin
 
 
-def average_bound(
-    gp: ContextGP, ball: AmbiguitySet, x: Tensor, beta: float = BETA, maximize: bool = True, curiosity: float = 0.0
-) -> Tensor:
-    """The score of ``RobustAverageConfidenceBound``. Under a learned warp, the bound is taken first and then warped."""
+def average_parts(
+    gp: ContextGP, ball: AmbiguitySet, x: Tensor, beta: float, maximize: bool = True
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return q.mu, sqrt(beta) s and s. Under a learned warp, the bound is taken first and then warped."""
     (latent, outcome), sign = gp.unwarped, 1 if maximize else -1
     centre = latent.mean(x)
     mean = outcome(centre) if maximize else -outcome(centre)
@@ -148,8 +149,7 @@ def average_bound(
     margin = beta**0.5 * deviation
     if latent is not gp:
         margin = (weights * (sign * outcome(centre.add(margin[:, None], alpha=sign)) - mean)).sum(-1)
-    bound = (weights.detach() * mean).sum(-1) + margin
-    return bound.add(deviation.log(), alpha=curiosity) if curiosity else bound
+    return (weights.detach() * mean).sum(-1), margin, deviation
 
 
 def standard_deviation(variance: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 from phidro.bench.measured import MEASURED
 from phidro.bench.methods import METHODS
 from phidro.bench.problems import SYNTHETIC, Problem
-from phidro.documents import nearest
+from phidro.documents import hint
 from phidro.study import Method
 
 T = TypeVar("T")
@@ -39,8 +39,7 @@ def _find(name: str, built_in: Mapping[str, object], kind: type[T], options: Map
             raise ValueError(f"Could not import the {what.lower()} {name!r}: {error}.") from error
     else:
         raise ValueError(
-            f"Unknown {what.lower()} {name!r}; did you mean {nearest(name, list(built_in))!r}? "
-            f"Use one of {', '.join(built_in)}, or module:attribute for your own."
+            f"Unknown {what.lower()} {name!r}; {hint(name, list(built_in))} Name your own module:attribute."
         )
     if callable(found):
         found = found(**_arguments(name, found, options))

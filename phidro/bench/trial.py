@@ -1,6 +1,5 @@
 """Playing one method on one problem with one seed."""
 
-import copy
 import platform
 import shutil
 import subprocess
@@ -84,7 +83,7 @@ class Trial:
                 waiting, seconds = self._ask(optimizer, told)
             if step in (1, config.steps) or (step > 0 and step % config.checkpoint_every == 0):
                 # After the ask and on a copy, so that no ask finds its fit already made.
-                experiments[-1].recommended = as_record(problem.parameters, copy.copy(optimizer)._recommended())
+                experiments[-1].recommended = as_record(problem.parameters, optimizer._fork()._recommended())
         finished = self.plan.model_copy(update={"experiments": experiments, "provenance": provenance(self._device())})
         return finished.scored(self.environment)
 

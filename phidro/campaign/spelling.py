@@ -11,6 +11,10 @@ _PLAIN_DECIMAL = re.compile(r"-?(0|[1-9]\d*)([.,]\d+)?", re.ASCII)
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f"))
 
 
+class Exact(str):
+    """A number that a workbook holds as one. Its point says nothing about how the other cells were typed."""
+
+
 def tidy(text: str) -> str:
     """Return the text without stray spaces or invisible marks, and with one encoding of each accent."""
     return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
@@ -47,6 +51,11 @@ class Vocabulary:
         alike = self._alike.get(_loosely(text), [])
         return [text] if text in alike else alike
 
+    def written(self, word: str, decimal: str) -> str:
+        """Return a word that is a decimal number in a file's own mark, unless it would then read as another."""
+        text = re.sub("[.,]", decimal, word) if _PLAIN_DECIMAL.fullmatch(word) else word
+        return text if self.meanings(text) == [word] else word
+
 
 def _loosely(text: str) -> str | float:
     """A spreadsheet may save the level 1.0 as 1 or 1,0. The level 007 is no number."""
@@ -54,31 +63,36 @@ def _loosely(text: str) -> str | float:
 
 
 def readings(text: str) -> dict[str, float]:
-    """Return the number that the text is under each decimal mark for which it is one."""
-    text = text.replace("\u2212", "-")
+    """Return the number that the text is under each decimal mark for which it is one. 85% is 85."""
+    text = text.replace("\u2212", "-").removesuffix("%").rstrip()
     return {mark: float(text.translate(_AS_FLOAT[mark])) for mark, form in _NUMBERS.items() if form.fullmatch(text)}
 
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:
     """Return the decimal marks that some cell leaves no doubt about."""
-    return {mark for cell in set(cells) if len(found := readings(cell)) == 1 for mark in found}
+    return {
+        mark
+        for cell in {cell for cell in cells if not isinstance(cell, Exact)}
+        if len(found := readings(cell)) == 1
+        for mark in found
+    }
 
 
-def read_number(text: str, decimal: str | None) -> float:
-    """Return the number in a cell. One like 1,234 is read only if its mark is known to be the decimal one."""
+def read_number(text: str, decimal: str | None, shown: bool = False) -> float:
+    """Return the number in a cell. One like 1,234 is read as thousands only if other cells have ``shown`` the mark."""
     found = readings(text)
     if not found:
         raise ValueError(f"{shorten(text)!r} is not a number")
     if len(set(found.values())) == 1:
         return max(found.values())
-    if decimal and decimal in text:
+    if decimal and (shown or decimal in text):
         return found[decimal]
     raise ValueError(f"{text!r} is ambiguous; write {re.sub('[.,]', '', text)} for thousands or {text}0 for a decimal")
 
 
 def write_number(number: float, decimal: str) -> str:
     """Return the shortest text that ``read_number`` takes for exactly this number, in any file."""
-    text = repr(number).replace(".", decimal)
+    text = repr(number).removesuffix(".0").replace(".", decimal)
     return re.sub(r"(?=e)|$", "0", text, count=1) if len(set(readings(text).values())) > 1 else text
 
 

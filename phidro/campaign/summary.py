@@ -1,99 +1,163 @@
 """A study's recommendation in words and tables, for a reader who must defend it."""
 
 import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import pandas as pd
 
+from phidro.campaign.advice import Advice, Suspicion
 from phidro.campaign.sheet import Sheet
-from phidro.campaign.study_file import Study
-from phidro.space import Row, Space
-from phidro.space.parameters import Parameter, Real
-from phidro.study.history import FAILED
-from phidro.study.optimizer import Optimizer
-from phidro.study.recommendation import APART, Recommendation
-from phidro.study.suspects import far_inputs
+from phidro.space import Parameter, Real, Row
+from phidro.space.parameters import rounded
+from phidro.study import Forecast, Optimizer, Recommendation
+from phidro.study.optimizer import UNLIKELY
+from phidro.study.outcomes import Wish
 
-_LISTED_CONTEXTS = 5
-_CHECKED_ALONE = 5  # suspect rows; each takes a recommendation of its own
+Part = str | pd.DataFrame
+_LISTED = 5  # contexts, levels or row numbers
 
 
-def summarize(study: Study, optimizer: Optimizer, sheet: Sheet) -> list[str | pd.DataFrame]:
-    """Return lines and tables that set the robust choice beside the best on average, and then any reasons for doubt."""
-    robust, decision = optimizer.recommend(), optimizer.recommend(radius=0).parameters
-    agree = describe(decision, optimizer.parameters) == describe(robust.parameters, optimizer.parameters)
-    choices = {"Robust choice": robust, "Best on average": robust if agree else optimizer.assess(decision)}
-    labels = [*optimizer.parameters, f"Mean {optimizer.outcome}", f"Worst-case {optimizer.outcome}"]
-    columns = {title: _figures(choice, optimizer) for title, choice in choices.items()}
-    if any(row[optimizer.outcome] == FAILED for row in sheet.rows):
-        labels.append("Risk of failure")
-        columns = {title: [*columns[title], f"{choice.failure_risk:.0%}"] for title, choice in choices.items()}
-    parts: list[str | pd.DataFrame] = [
-        pd.DataFrame({"": labels, **columns}),
-        f"Brackets hold 95% intervals. The worst case is the {'lowest' if optimizer.maximize else 'highest'} mean "
-        f"within {study.divergence} radius {optimizer.radius:.4g} of the reference.",
+class Section(NamedTuple):
+    title: str
+    parts: list[Part]
+
+
+def sections(advice: Advice) -> list[Section]:
+    """Return the choice, its rivals, its reasons and any grounds for doubt. A section may be empty."""
+    optimizer, first = advice.optimizer, advice.choices[0]
+    named = {"Choice 1" if advice.is_frontier else "Robust choice": first}
+    if advice.average is not None:
+        named["Best on average"] = advice.average
+    reasons = {"Both choices": first} if advice.average is first else named
+    untested = [
+        f"No result has {name} {_some(levels, ' or ')}, so the outcomes there are guesses from the other levels."
+        for name, levels in advice.untested.items()
     ]
-    for title, choice in {"Both choices": robust}.items() if agree else choices.items():
-        parts += ["", *_leaning(title, choice, optimizer)]
-    doubts = [
-        f"No result has {name} {_some(levels)}, so the outcomes there are guesses from the other levels."
-        for name, levels in robust.untested.items()
+    choice = _frontier(advice) if advice.is_frontier else _side_by_side(named, optimizer)
+    return [
+        Section("The choices" if advice.is_frontier else "The choice", [*_caveats(advice), choice, _legend(advice)]),
+        Section("The rivals", _rivals(first, optimizer)),
+        Section("The reasons", [part for pair in reasons.items() for part in _leaning(*pair, optimizer)]),
+        Section("Untested levels", list(untested)),
+        Section("Suspect rows", [line for each in advice.suspicions if (line := _suspicion(each, optimizer))]),
     ]
-    doubts += _suspects(study, optimizer, sheet, robust)
-    return [*parts, "", *doubts] if doubts else parts
 
 
 def what_was_read(optimizer: Optimizer, sheet: Sheet) -> list[str]:
     """Return the counts of the rows, and a line for each pending one that looks as if it were not."""
     ledger = optimizer._history
     lines = [f"{len(ledger.finished)} finished, {len(ledger.pending)} pending, {len(ledger.failed)} failed."]
+    if sheet.skipped:
+        lines.append(f"{len(sheet.skipped)} skipped for a blank cell: row {_some(sheet.skipped, ', ')}.")
     for pair in ledger.answered().items():
         plan, result = (sheet.numbers[position] for position in pair)
         lines.append(f"row {plan} is pending, but row {result} looks like its result; if it is, delete row {plan}.")
     return lines
 
 
-def _suspects(study: Study, optimizer: Optimizer, sheet: Sheet, robust: Recommendation) -> list[str]:
-    """Name each suspect row, and recommend again without it. Two wrong rows can each cover for the other."""
-
-    def verdict(left_out: list[int], them: str) -> str:
-        rows, other = [row for position, row in enumerate(sheet.rows) if position not in left_out], study.optimizer()
-        if not any(isinstance(row[study.outcome], float) for row in rows):
-            return f"The choice depends on {them}: there is no other result."
-        other.tell(rows)
-        choice, space = other.recommend().parameters, Space(optimizer.parameters)
-        if space.encode([choice, robust.parameters]).diff(dim=0).abs().max() <= APART:
-            return f"The robust choice does not depend on {them}."
-        return f"The robust choice depends on {them}: otherwise it would be {describe(choice, space.parameters, 3)}."
-
-    lines, kinds = [], optimizer.parameters | optimizer.contexts
-    for position in robust.suspects:
-        row = sheet.rows[position]
-        causes = [f"{name} {row[name]:g} is far outside its range" for name in far_inputs(row, kinds)]
-        cause = (
-            " and ".join(causes) or f"{study.outcome} {row[study.outcome]:g} is far from what the other rows predict"
-        )
-        alone = f" {verdict([position], 'it')}" if len(robust.suspects) <= _CHECKED_ALONE else ""
-        lines.append(f"Check row {sheet.numbers[position]}: {cause}. It counts as it is.{alone}")
-    return [*lines, verdict(robust.suspects, "these rows together")] if len(lines) > 1 else lines
-
-
-def _some(levels: list) -> str:
-    return " or ".join(map(str, levels[:_LISTED_CONTEXTS] + ["others"] * (len(levels) > _LISTED_CONTEXTS)))
-
-
-def describe(row: Row, kinds: dict[str, Parameter], digits: int = 4) -> str:
+def describe(row: Row, kinds: Mapping[str, Parameter], digits: int = 4) -> str:
     """Return a decision or a context as one line, each real value to so many digits of its range."""
-    return ", ".join(f"{name} {_value(row[name], kind, digits)}" for name, kind in kinds.items())
+    return ", ".join(f"{name} {_value(value, kinds.get(name), digits)}" for name, value in row.items())
 
 
-def _figures(choice: Recommendation, optimizer: Optimizer) -> list[str]:
-    values = [_value(choice.parameters[name], kind) for name, kind in optimizer.parameters.items()]
-    step = _precision(choice)
-    estimates = [(choice.mean, *choice.mean_interval), (choice.value, *choice.interval)]
-    return values + ["{} [{}, {}]".format(*(_number(each, step) for each in estimate)) for estimate in estimates]
+def label(forecast: Forecast | Wish) -> str:
+    """Return what the value of a goal, a target or a limit is."""
+    name, number = forecast.outcome, f"{forecast.number or 0:g}"
+    return {
+        "target": f"Worst-case distance of {name} from {number}",
+        "at_least": f"Lowest mean {name} (limit {number})",
+        "at_most": f"Highest mean {name} (limit {number})",
+    }.get(forecast.kind, f"Worst-case {name}")
 
 
-def _leaning(title: str, choice: Recommendation, optimizer: Optimizer) -> list[str | pd.DataFrame]:
+def _caveats(advice: Advice) -> list[str]:
+    first, lines = advice.choices[0], []
+    if not advice.meets_limits:
+        lines.append(f"{UNLIKELY}. The one below comes nearest, with a chance of {first.probability_feasible:.0%}.")
+    elif advice.is_frontier:
+        lines.append("No decision below is beaten on every goal by another. Choose by what matters most to you.")
+    if advice.kept is not None:
+        reach = (
+            "at any radius" if first.radius == math.inf else f"out to radius {first.radius:.3g}, further than any other"
+        )
+        lines.append(f"This decision keeps its worst case at {advice.kept:g} or better {reach}.")
+    if advice.fixed:
+        lines.append(f"Fixed: {describe(advice.fixed, {})}.")
+    return lines
+
+
+def _legend(advice: Advice) -> str:
+    noise, radius = advice.optimizer._knowledge.noise, advice.choices[0].radius
+    errors = f", with the errors of {' and '.join(noise.deviations)} in use" if noise else ""
+    return (
+        f"Brackets hold 95% intervals. A worst case is the worst mean within {advice.divergence} radius {radius:.4g} "
+        f"of the reference{errors}."
+    )
+
+
+def _figures(choice: Recommendation, optimizer: Optimizer, means: bool) -> dict[str, str]:
+    figures = {}
+    for each in choice.forecasts:
+        if means:
+            figures[f"Mean {each.outcome}"] = _estimate(each.mean, each.mean_interval, _precision(each))
+        figures[label(each)] = _estimate(each.value, each.interval, _precision(each))
+    if any(each.chance is not None for each in choice.forecasts):
+        figures["Chance of meeting the limits"] = _chance(choice.probability_feasible)
+    if optimizer._history.failed:
+        figures["Risk of failure"] = f"{choice.failure_risk:.0%}"
+    return figures
+
+
+def _settings(decision: Row, optimizer: Optimizer) -> list[str]:
+    return [_value(decision[name], kind) for name, kind in optimizer.parameters.items()]
+
+
+def _side_by_side(choices: dict[str, Recommendation], optimizer: Optimizer) -> pd.DataFrame:
+    figures = [_figures(choice, optimizer, means=True) for choice in choices.values()]
+    columns = [
+        [*_settings(c.parameters, optimizer), *its.values()] for c, its in zip(choices.values(), figures, strict=True)
+    ]
+    return pd.DataFrame({"": [*optimizer.parameters, *figures[0]], **dict(zip(choices, columns, strict=True))})
+
+
+def _frontier(advice: Advice) -> pd.DataFrame:
+    optimizer, figures = (
+        advice.optimizer,
+        [_figures(choice, advice.optimizer, means=False) for choice in advice.choices],
+    )
+    pairs = enumerate(zip(advice.choices, figures, strict=True), 1)
+    rows = [[str(i), *_settings(c.parameters, optimizer), *its.values(), _runs(c.runs)] for i, (c, its) in pairs]
+    return pd.DataFrame(rows, columns=["", *optimizer.parameters, *figures[0], "Run"])
+
+
+def _rivals(choice: Recommendation, optimizer: Optimizer) -> list[Part]:
+    if choice.possible_gain is None:
+        return []
+    first = choice.forecasts[0]
+    step, leaders = (
+        _precision(first),
+        [choice.leaders[0], *(e for e in choice.leaders[1:] if e.probability_best >= 0.005)],
+    )
+    rows = [
+        [
+            *_settings(e.parameters, optimizer),
+            _estimate(e.value, e.interval, step),
+            _chance(e.probability_best),
+            _runs(e.runs),
+        ]
+        for e in leaders
+    ]
+    return [
+        "The leading decisions"
+        + ("." if optimizer._knowledge.domain.is_enumerated else ", each with those around it."),
+        pd.DataFrame(rows, columns=[*optimizer.parameters, label(first), "Chance of being best", "Run"]),
+        f"Further experiments could improve the worst case by up to {_number(choice.possible_gain, step)}, with 95% "
+        "certainty no more. Stop once that is too little to matter.",
+    ]
+
+
+def _leaning(title: str, choice: Recommendation, optimizer: Optimizer) -> list[Part]:
     """List the contexts that gain the most weight."""
     gains = [worst - usual for worst, usual in zip(choice.weights, choice.reference_weights, strict=True)]
     gaining = sorted((i for i, gain in enumerate(gains) if gain > 1e-9), key=lambda i: -gains[i])
@@ -104,9 +168,9 @@ def _leaning(title: str, choice: Recommendation, optimizer: Optimizer) -> list[s
             describe(choice.contexts[i], optimizer.contexts),
             f"{choice.reference_weights[i]:.1%}",
             f"{choice.weights[i]:.1%}",
-            _number(choice.outcomes[i], _precision(choice)),
+            _number(choice.outcomes[i], _precision(choice.forecasts[0])),
         ]
-        for i in gaining[:_LISTED_CONTEXTS]
+        for i in gaining[:_LISTED]
     ]
     return [
         f"{title}: the worst case leans on {len(gaining)} of {len(gains)} contexts"
@@ -115,19 +179,48 @@ def _leaning(title: str, choice: Recommendation, optimizer: Optimizer) -> list[s
     ]
 
 
-def _precision(choice: Recommendation) -> float:
-    return (choice.mean_interval[1] - choice.mean_interval[0]) / 10
+def _suspicion(suspicion: Suspicion, optimizer: Optimizer) -> str:
+    rows, reasons, them = suspicion.rows, suspicion.reasons, "it" if suspicion.reasons else "these rows together"
+    lines = [f"Check row {rows[0]}: {' and '.join(reasons)}. It counts as it is."] if reasons else []
+    if suspicion.changes_choice is False:
+        lines.append(f"The robust choice does not depend on {them}.")
+    elif suspicion.otherwise is not None:
+        lines.append(
+            f"The robust choice depends on {them}: otherwise it would be {describe(suspicion.otherwise, optimizer.parameters, 3)}."
+        )
+    elif suspicion.changes_choice:
+        lines.append(f"The choice depends on {them}: there is no other result.")
+    return " ".join(lines)
 
 
-def _value(value: object, kind: Parameter, digits: int = 4) -> str:
-    if not (isinstance(kind, Real) and isinstance(value, float)):
-        return str(value)
-    step = (min(value, kind.high - kind.low) if kind.log else kind.high - kind.low) / 10**digits
-    return f"{float(_number(value, step)):.15g}"
+def _some(items: Sequence, joiner: str) -> str:
+    return joiner.join(map(str, [*items[:_LISTED], *[f"{len(items) - _LISTED} more"] * (len(items) > _LISTED)]))
+
+
+def _runs(count: int) -> str:
+    return {0: "not yet", 1: "once"}.get(count, f"{count} times")
+
+
+def _chance(chance: float) -> str:
+    return "over 99%" if chance > 0.99 else "under 1%" if chance < 0.01 else f"{chance:.0%}"
+
+
+def _estimate(value: float, interval: tuple[float, float], step: float) -> str:
+    return "{} [{}, {}]".format(*(_number(each, step) for each in (value, *interval)))
+
+
+def _precision(forecast: Forecast) -> float:
+    return (forecast.mean_interval[1] - forecast.mean_interval[0]) / 10
+
+
+def _value(value: object, kind: Parameter | None, digits: int = 0) -> str:
+    if isinstance(kind, Real) and isinstance(value, float) and kind.size == math.inf and digits:
+        value = rounded(value, kind.unit(value) * 10 ** (4 - digits))
+    return f"{value:.{6 if kind is None else 12}g}" if isinstance(value, float) else str(value)
 
 
 def _number(value: float, step: float) -> str:
     """Round to the first digit of ``step``."""
-    decimals = -math.floor(math.log10(step)) if step > 0 else 6
-    rounded = round(value, decimals) + 0.0
-    return f"{rounded:.{max(decimals, 0)}f}" if abs(decimals) <= 8 else f"{rounded:.15g}"
+    decimals = -math.floor(math.log10(step)) if step > 0 else 2
+    value = rounded(value, 10.0**-decimals)
+    return f"{value:.{max(decimals, 0)}f}" if abs(decimals) <= 8 else f"{value:.15g}"

@@ -91,6 +91,7 @@ def solve_worst_case(
     values: Tensor, weights: Tensor, divergence: Divergence, radius: float | Tensor, maximize: bool = True
 ) -> WorstCase:
     """``worst_case`` for arguments that are already checked: ``weights`` is a float64 distribution."""
+    _require_room(values, 1 if maximize else 2)
     value, *rest = minimum(values if maximize else -values, weights, divergence, radius)
     adversary, lam, b = (each.detach() for each in rest)
     return WorstCase(value, adversary, lam, b) if maximize else WorstCase(-value, adversary, lam, -b)
@@ -109,9 +110,13 @@ def minimum(values: Tensor, weights: Tensor, divergence: Divergence, radius: flo
             ) from None
         values, weights = values.expand(*rows, -1), weights.expand(*rows, -1) if weights.ndim > 1 else weights
         radius = radius.expand(rows) if isinstance(radius, Tensor) else radius
-    entries = values.element_size() / 8 * values.numel()
-    require_memory(2 * entries, f"The worst case of values of shape {tuple(values.shape)}", values.device)
+        _require_room(values, 1)
     return _Minimum.apply(values, weights, radius, divergence)
+
+
+def _require_room(values: Tensor, copies: int) -> None:
+    entries = copies * values.element_size() / 8 * values.numel()
+    require_memory(entries, f"The worst case of values of shape {tuple(values.shape)}", values.device)
 
 
 class _Minimum(torch.autograd.Function):

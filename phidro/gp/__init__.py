@@ -11,5 +11,5 @@ from phidro.gp.base import ContextGP, JointSampler, Layout
 from phidro.gp.dispatch import Snapshot, bind, bind_members, device_of, fantasize
 from phidro.gp.ensemble import Committee, Family, Input, Mode, fit_ensemble, fit_modes
 from phidro.gp.fit import FitError, fit_hyperparameters
-from phidro.gp.perturbed import Perturbed, spreads
+from phidro.gp.perturbed import Perturbed, Shifted, spreads
 from phidro.gp.regression import Regression

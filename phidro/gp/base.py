@@ -109,6 +109,11 @@ class ContextGP(ABC):
     def covariance(self, x: Tensor, weights: Tensor, points: Tensor) -> Tensor:
         """Return the covariance of weights . f(x, .) with f at k whole points, ``(B, k)``."""
 
+    def covariance_of_averages(self, x: Tensor, weights: Tensor) -> Tensor:
+        """Return that of the averages with each other, ``(B, B)``."""
+        pairs = zip(self.layout.join(x), weights.double(), strict=True)
+        return torch.stack([self.covariance(x, weights, points) @ its for points, its in pairs])
+
     @abstractmethod
     def variance_of_result(self, points: Tensor) -> Tensor:
         """Return the variance of what an experiment would measure at k whole points, noise included, ``(k,)``."""

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from typing import Any
 
 import torch
 from botorch.acquisition.objective import PosteriorTransform, ScalarizedPosteriorTransform
@@ -19,7 +20,7 @@ from phidro.gp.base import ContextGP, Layout
 from phidro.gp.combined import Ensemble, Outputs, WeightedSum
 from phidro.gp.dense import DenseGP
 from phidro.gp.generic import GenericGP, observe
-from phidro.gp.perturbed import Perturbed, PerturbedGP, spreads, unspread
+from phidro.gp.perturbed import Perturbed, PerturbedGP, Shifted, ShiftedGP, spreads, unspread
 from phidro.gp.product import LeastOfAlike, ProductGP
 from phidro.gp.regression import SINGLE_GPS, Regression, read
 from phidro.kernels import RBF
@@ -49,8 +50,9 @@ def bind_members(regressions: list[Regression], layout: Layout, alike: Sequence[
     """Return the GP of one regression, or the even mixture of several. For ``alike``, see ``LeastOfAlike``."""
     # An RBF or categorical factor is a product over its columns; a Matérn one must keep to x or to c.
     rough = [set(f.columns) for each in regressions for term in each.terms for f in term.factors if f.smoothness != RBF]
-    form = DenseGP if any(each & {*layout.x_dims} and each & {*layout.c_dims} for each in rough) else ProductGP
-    form = PerturbedGP if isinstance(layout, Perturbed) else form  # type: ignore[assignment]
+    form: Any = DenseGP if any(each & {*layout.x_dims} and each & {*layout.c_dims} for each in rough) else ProductGP
+    if isinstance(layout, Perturbed):
+        form = ShiftedGP if isinstance(layout, Shifted) and form is ProductGP else PerturbedGP
     groups = [group for group in alike if layout.contexts[:, group[0]].any()]
     forms = [LeastOfAlike(each, layout, groups) if groups else form(each, layout) for each in regressions]
     return forms[0] if len(forms) == 1 else Ensemble(forms)

@@ -34,6 +34,8 @@ from phidro.memory import value_and_gradient
 # outcome; of d over the noise; and of the warp's two strengths. Real inputs can be known far more precisely than cells.
 _REAL_PRIORS = [*[(-1.0, 1.5)] * 3, (-3.5, 2.0), (1.5, 2.0), (-3.0, 2.0), (-3.0, 2.0)]
 _DISCRETE_PRIORS = [*[(-1.0, 1.0)] * 3, (-2.5, 1.0), *_REAL_PRIORS[4:]]
+_NUMERIC = ("real", "integer")
+_OWN_SHARE = 0.3  # of the squared distance between two levels with descriptors, before any data
 _GENERAL = len(_REAL_PRIORS)
 # Multiples of a row's misfit, set by the coverage on cliffs and on tables. A cell's own term already explains most.
 _MOVE, _MOVE_OF_CELLS = 3.0, 1.25
@@ -45,11 +47,13 @@ _MOST_ROWS = 512  # to fit on; every member is conditioned on all
 
 
 class Input(NamedTuple):
-    """One parameter or context, and its columns."""
+    """One parameter or context, and its columns. One with descriptors is two inputs: its levels, and those."""
 
-    kind: Literal["real", "integer", "levels"]
+    kind: Literal["real", "integer", "levels", "descriptors"]
     columns: list[int]
     is_context: bool
+    described: bool = False
+    spread: float = 1.0  # of descriptors: how far apart two levels are in them, over how far in their own columns
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +65,7 @@ class Family:
     targets: Tensor
     smoothness: float = 2.5
     warped: bool = False
+    noise: float | None = None  # its variance, if that is known
 
     def mode(self, start: Tensor | None = None) -> "Mode":
         """Return the most probable hyperparameters."""
@@ -71,7 +76,7 @@ class Family:
             return value.item(), gradient.cpu().numpy()
 
         # From long lengths, the search can settle on an input that does nothing and wiggles in another.
-        short = [0.0] * _GENERAL + [-1.5 * (each.kind != "levels") for each in self.inputs]
+        short = [0.0] * _GENERAL + [-1.5 * (each.kind in _NUMERIC) for each in self.inputs]
         first = np.pad(short, (0, self.points.shape[-1])) if start is None else start.cpu().numpy()
         limits = np.tile([-_LIMIT, _LIMIT], (size, 1))
         for more_noise in (0, 2):
@@ -98,7 +103,9 @@ class Family:
         terms, noise, stretch = self.parts(z)
         for each in self.inputs if kinship < 1 else []:
             if each.kind == "levels" and (untested := [i for i in each.columns if not self.points[:, i].any()]):
-                lengths = z.new_full((len(untested),), (-2 * math.log(kinship)) ** -0.5)
+                lengths = z.new_full(
+                    (len(untested),), (-2 * math.log(kinship) * (_OWN_SHARE if each.described else 1)) ** -0.5
+                )
                 novel = Factor(RBF, untested, lengths, pooled=True)
                 terms = [Term(term.variance, term.factors and [*term.factors, novel]) for term in terms]
         g = stretch(self.targets)[0] if stretch else self.targets
@@ -118,11 +125,16 @@ class Family:
         general, by_input, by_column = z.split([_GENERAL, len(self.inputs), self.points.shape[-1]])
         centre, spread = z.new_tensor(_DISCRETE_PRIORS if self.is_discrete else _REAL_PRIORS).T
         values = torch.addcmul(centre, spread, general).exp()
-        (a, b, c, residual, odds), n = values[:5], len(self.inputs)
+        (a, b, c, residual, odds), n = values[:5], sum(each.kind != "descriptors" for each in self.inputs)
         owners = [i for i, each in enumerate(self.inputs) for _ in each.columns]
         numeric = 0.45 * math.sqrt(n) * (0.75 * by_input[owners]).exp()
         levels = math.sqrt(n / 2) * ((by_input[owners] + by_column / 2) / -2).exp()  # they share their input's prior
-        kinds = [(("real", "integer"), self.smoothness, numeric), (("levels",), RBF, levels)]
+        if any(each.described for each in self.inputs):  # the data may give either part of a level nearly all the say
+            shares = {"levels": _OWN_SHARE, "descriptors": 1 - _OWN_SHARE}
+            described = [self.inputs[owner] for owner in owners]
+            scales = z.new_tensor([e.spread / shares[e.kind] ** 0.5 if e.described else 1 for e in described])
+            levels = levels * scales * (by_input[owners] * z.new_tensor([e.described for e in described]) / -4).exp()
+        kinds = [(_NUMERIC, self.smoothness, numeric), (("levels", "descriptors"), RBF, levels)]
         in_x, in_c = (
             [Factor(nu, at, lengths[at]) for names, nu, lengths in kinds if (at := self._columns(names, side))]
             for side in ([False], [True])
@@ -135,6 +147,7 @@ class Family:
                 if (columns := self._columns([kind], [False, True]))
             ]
             terms, residual = [*terms, Term(residual * odds / (1 + odds), cell)], residual / (1 + odds)
+        residual = residual if self.noise is None else z.new_tensor(self.noise)
         noise = residual + 1e-7 + 1e-10 * (a + b + c)  # which keeps the covariance positive definite in float64
         return terms, noise, Stretch(self.targets, values[5:]) if self.warped else None
 
@@ -189,10 +202,12 @@ class Mode:
         return self.family.loss(z, self.rows)
 
 
-def fit_modes(inputs: list[Input], points: Tensor, targets: Tensor, warped: bool) -> list[Mode]:
+def fit_modes(
+    inputs: list[Input], points: Tensor, targets: Tensor, warped: bool, noise: float | None = None
+) -> list[Mode]:
     """Return the modes of several smoothnesses, the most probable first. Rougher ones are tried while they gain."""
-    family = Family(inputs, points, targets, warped=warped and bool(targets.diff().any()))
-    if all(each.kind == "levels" for each in inputs):
+    family = Family(inputs, points, targets, warped=warped and bool(targets.diff().any()), noise=noise)
+    if not any(each.kind in _NUMERIC for each in inputs):
         return [replace(family, smoothness=RBF).mode()]
     first = family.mode()
     modes = [replace(family, smoothness=RBF).mode(first.z), first]

@@ -1,8 +1,8 @@
-"""Models whose input transform turns each x into many points, as ``AppendFeatures`` and ``InputPerturbation`` do."""
+"""Contexts that move x: errors in a setting, and input transforms that turn each x into many points."""
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
@@ -13,22 +13,44 @@ from torch.nn import Module
 
 from phidro.gp.base import Layout, constant, whiten
 from phidro.gp.dense import DenseGP
+from phidro.gp.product import ProductGP
 from phidro.gp.regression import Regression
-from phidro.kernels import kernel_matrix
+from phidro.kernels import correlations, kernel_matrix
 from phidro.memory import block_entries
 
 M = TypeVar("M", bound=Module)
 
 
-@dataclass(frozen=True, eq=False)
 class Perturbed(Layout):
     """A layout in which the contexts move x. If it is ``rigid``, they move every x alike."""
 
+    rigid: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Spread(Perturbed):
+    """The points are those that a model's input transform makes."""
+
     spread: Callable[[Tensor], Tensor]  # (..., 1, d_x) gives (..., n, d)
-    rigid: bool
+    rigid: bool = True
 
     def join(self, x: Tensor, which: Tensor | slice = slice(None)) -> Tensor:
         return self.spread(x[..., None, :])[..., which, :]
+
+
+@dataclass(frozen=True, eq=False)
+class Shifted(Perturbed):
+    """After their own columns, the contexts have errors that add to some columns of x. Those of experiments have none."""
+
+    columns: list[int]
+
+    @property
+    def plain(self) -> Layout:
+        return Layout(self.contexts[:, : len(self.c_dims)], self.x_dims, self.c_dims, self.example)
+
+    def join(self, x: Tensor, which: Tensor | slice = slice(None)) -> Tensor:
+        errors, points = self.contexts[which, len(self.c_dims) :].to(x.dtype), self.plain.join(x, which)
+        return points + errors @ torch.eye(points.shape[-1]).to(errors)[self.columns[: errors.shape[-1]]]
 
 
 class PerturbedGP(DenseGP):
@@ -78,6 +100,61 @@ class PerturbedGP(DenseGP):
         return self._within(self.layout.example[None].double())[0]
 
 
+class ShiftedGP(PerturbedGP):
+    """For a sum of products, K errors in m contexts are K candidates of the product form: (K + m) N kernel values."""
+
+    layout: Shifted
+
+    def __init__(self, regression: Regression, layout: Shifted) -> None:
+        super().__init__(regression, layout)
+        contexts, of_context = layout.plain.contexts.unique(dim=0, return_inverse=True)
+        errors, of_error = layout.contexts[:, len(layout.c_dims) :].unique(dim=0, return_inverse=True)
+        self.inner = ProductGP(regression, replace(layout.plain, contexts=contexts))
+        self.moves = errors @ torch.eye(len(layout.x_dims)).to(errors)[layout.columns]
+        self.cells, self.block_size = (
+            of_error * len(contexts) + of_context,
+            max(self.inner.block_size // len(errors), 1),
+        )
+
+    def variance_of_average(self, x: Tensor, weights: Tensor) -> Tensor:
+        table, explained = self._table(weights.double()), self._whitened_average(x, weights).square().sum(-1)
+        prior = sum(((in_x @ table @ in_c) * table).sum((-2, -1)) for in_x, in_c in self._factors)
+        return self.regression.amplitude.square() * (prior - explained)
+
+    def _normalized(self, x: Tensor) -> Tensor:
+        return self.inner._normalized(x[:, None] + self.moves).flatten(0, 1)
+
+    def _times(self, x: Tensor, vector: Tensor) -> Tensor:
+        return self._listed(self.inner._times(x, vector))
+
+    def _moments(self, x: Tensor, vector: Tensor, with_variance: bool = True) -> tuple[Tensor, Tensor]:
+        mean, explained = map(self._listed, self.inner._moments(x, vector))
+        return mean, explained
+
+    def _average(self, x: Tensor, weights: Tensor) -> Tensor:
+        return self.inner._average(x, self._table(weights).flatten(0, 1)).unflatten(0, (len(weights), -1)).sum(1)
+
+    def _prior_covariance(self, x: Tensor, weights: Tensor, points: Tensor) -> Tensor:
+        by_error = self.inner._prior_covariance(x, self._table(weights).flatten(0, 1), points)
+        return by_error.unflatten(0, (len(weights), -1)).sum(1)
+
+    def _table(self, weights: Tensor) -> Tensor:
+        """``(B, n)`` gives ``(B, K, m)``."""
+        empty = weights.new_zeros(len(weights), len(self.moves) * len(self.inner.contexts))
+        return empty.index_add(1, self.cells, weights).unflatten(1, (len(self.moves), -1))
+
+    def _listed(self, values: Tensor) -> Tensor:
+        """``(B K, m)`` gives ``(B, n)``."""
+        return values.reshape(-1, len(self.moves) * values.shape[-1])[:, self.cells]
+
+    @constant
+    def _factors(self) -> list[tuple[Tensor, Tensor]]:
+        """Each term's kernel between the errors, and between the contexts."""
+        moves, contexts = self.inner._normalized(self.moves), self.inner.contexts
+        in_c = self.inner._covariances(contexts, contexts)
+        return list(zip(correlations(self.inner.in_x, moves, moves), in_c, strict=True))
+
+
 def spreads(model: Model) -> bool:
     """Return whether a model answers for several points when it is asked about one."""
     return any(map(_spreads, _steps(model)))
@@ -103,7 +180,7 @@ def unspread(model: Model, layout: Layout) -> tuple[Model, Layout]:
         )
     additive = type(last) is InputPerturbation and not last.multiplicative and last.bounds is None
     rigid = additive and isinstance(last.perturbation_set, Tensor) and sum(map(_spreads, steps)) == 1
-    moved = Perturbed(layout.contexts, list(range(width)), [], layout.example, spread, rigid)
+    moved = Spread(layout.contexts, list(range(width)), [], layout.example, spread, rigid)
     return _with_steps(model, steps[end:]), moved
 
 

@@ -77,6 +77,13 @@ class ProductGP(DenseGP):
         variance = self._with_noise(grid._moments(at, regression.alpha)[1])
         return torch.baddbmm(explained, in_x.mT, in_c, beta=-1) * (regression.amplitude.square() * variance.rsqrt())
 
+    def covariance_of_averages(self, x: Tensor, weights: Tensor) -> Tensor:
+        at, weights, whitened = self._normalized(x), weights.double(), self._whitened_average(x, weights)
+        blocks = zip(self.contexts.split(1024), weights.split(1024, -1), strict=True)
+        factors = ((self._prior_factors(at, weights, at, block), its) for block, its in blocks)
+        prior = sum((in_x * (in_c @ its.T)).sum(1) for (in_x, in_c), its in factors)
+        return self.regression.amplitude.square() * (prior - whitened @ whitened.T)
+
     def _prior_covariance(self, x: Tensor, weights: Tensor, points: Tensor) -> Tensor:
         in_x, in_c = self._prior_factors(x, weights, points[:, self.layout.x_dims], points[:, self.layout.c_dims])
         return (in_x * in_c).sum(1)

@@ -19,7 +19,7 @@ from phidro.gp.dispatch import members
 from phidro.models.posterior import Adversary, RobustPosterior, check_directions
 
 _NEVER_OBSERVED = (
-    "A robust value is never observed, so it has no training data, observation noise or fantasies, which knowledge "
+    "A robust value is never observed, so it has no observation noise, training data or fantasies, which knowledge "
     "gradient and entropy search need. To look ahead, use phidro.RobustKnowledgeGradient on the model of (x, c)."
 )
 

@@ -1,31 +1,26 @@
-"""Linear constraints on parameters, and the polytope that they leave."""
+"""Linear constraints on parameters, and the search within them."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
 
 import numpy as np
-import scipy.linalg
 import scipy.optimize
 import torch
-from scipy.optimize import Bounds, milp
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from phidro.space.domain import Domain, Region, Score
-from phidro.space.parameters import Categorical, Integer, Real, Space, as_number
+from phidro.space.ascent import Region, Score
+from phidro.space.domain import SIFTED, Domain, Forbidden, cycled
+from phidro.space.encoding import Space
+from phidro.space.parameters import Numeric, Ordinal, Row, as_number, rounded
+from phidro.space.polytope import Polytope
 
-_SIFTED = 2**14  # Sobol points tried before a walk takes over
-_TOLERANCE = 1e-12  # rounding alone; each row of the matrix has absolute sum 1
-_MARGIN = 1e-10  # an ascent stays this far inside an inequality, which then holds whatever the order of a sum
-_SWEEPS = 24
-_ROUNDINGS = 16  # tries for each point that needs whole steps, since rounding spoils most
+_MORE_DIGITS = 6  # that are tried for a decision whose rounding breaks a constraint
 
 
 @dataclass(frozen=True)
 class LinearConstraint:
-    """Limits on a weighted sum of real and integer parameters, in their own units, also for one on a log scale.
+    """Limits on a weighted sum of numeric parameters, in their own units, also for one on a log scale.
 
     Attributes:
         coefficients: The weight of each parameter in the sum, by name.
@@ -62,49 +57,103 @@ class ConstrainedDomain(Domain):
     parameter's column only on a log scale.
     """
 
-    def __init__(self, space: Space, constraints: Sequence[LinearConstraint]) -> None:
-        super().__init__(space)
-        numeric = {name: kind for name, kind in space.parameters.items() if not isinstance(kind, Categorical)}
-        for constraint in constraints:
-            if not isinstance(constraint, LinearConstraint):
-                raise ValueError(f"{constraint!r} is not a phidro.LinearConstraint.")
-            if unknown := [name for name in constraint.coefficients if name not in numeric]:
-                raise ValueError(f"A constraint names {unknown[0]!r}; it may name only {list(numeric)}.")
+    def __init__(self, space: Space, constraints: Sequence[LinearConstraint], forbidden: Forbidden = ()) -> None:
+        super().__init__(space, forbidden)
+        self._constraints, self._first = constraints, space.decode(torch.zeros(1, space.width))[0]
+        numeric = {name: k for name, k in space.parameters.items() if isinstance(k, Numeric) and k.size > 1}
         kinds = numeric.values()
-        low, high = np.array([(kind.low, kind.high) for kind in kinds], dtype=float).T
+        low, high = np.array([(kind.low, kind.top) for kind in kinds], dtype=float).reshape(-1, 2).T
         weights = np.array([[each.coefficients.get(name, 0) for name in numeric] for each in constraints], dtype=float)
         sizes = abs(weights) @ (high - low)
-        lower, upper = (np.array([each.limits for each in constraints]).T - weights @ low) / sizes
-        steps = np.array([kind.size - 1 if isinstance(kind, Integer) else 0 for kind in kinds])
+        sizes[sizes == 0] = 1  # where all that a constraint names is constant
+        lower, upper = (np.array([each.limits for each in constraints]).T - self._sums(self._first)) / sizes
+        steps = np.array([kind.size - 1 if kind.size < math.inf else 0 for kind in kinds], dtype=int)
         self._columns = [space.spans[name].start for name in numeric]
-        logs = {name: kind for name, kind in numeric.items() if isinstance(kind, Real) and kind.log}
-        self._logs = {space.spans[name].start: math.log(kind.high / kind.low) for name, kind in logs.items()}
-        offsets = np.where([name in logs for name in numeric], low / (high - low), 0)
-        self._polytope = Polytope(weights * (high - low) / sizes[:, None], lower, upper, steps, offsets)
-        if self._polytope.member_near(np.full(len(numeric), 0.5)) is None:
+        self._logs = {space.spans[name].start: math.log(k.top / k.low) for name, k in numeric.items() if k.log}
+        offsets = np.where([kind.log for kind in kinds], low / (high - low), 0)
+        ladders = {i: kind.grid()[:, 0].numpy() for i, kind in enumerate(kinds) if isinstance(kind, Ordinal)}
+        self._polytope = Polytope(weights * (high - low) / sizes[:, None], lower, upper, steps, offsets, ladders)
+        if self.is_enumerated:
+            possible = len(self.every) > 0
+        else:
+            possible = len(numeric) > 0 and self._polytope.member_near(np.full(len(numeric), 0.5)) is not None
+        if not (possible or self.holds(space.sample(SIFTED, 0)).any()):
             raise ValueError("No values within the parameters' ranges satisfy all the constraints.")
 
     def holds(self, points: Tensor) -> Tensor:
         shares = self._as_shares(points)[..., self._columns].cpu().numpy()
-        return torch.as_tensor(self._polytope.holds(shares), device=points.device)
+        return super().holds(points) & torch.as_tensor(self._polytope.holds(shares), device=points.device)
+
+    def decode(self, point: Tensor) -> Row:
+        """Round each real value up or down so that the constraints still hold, with more digits only if need be."""
+        row, kinds = self.space.decode(point[None])[0], self.space.parameters
+        named = {name for each in self._constraints for name in each.coefficients}
+        tied = [name for name in kinds if name in named and kinds[name].size == math.inf]
+        if self._is_met(tidy := self.space.tidy(row)) or not tied:
+            return tidy
+        own = np.array([kinds[name].unit(row[name]) for name in tied])
+        for digits in range(_MORE_DIGITS + round(math.log10(own.max() / own.min()))):
+            for margin in (0, 1e-3):  # in floating point, a sum that is at its limit can pass it
+                units = dict(zip(tied, own.clip(max=own.max() / 10**digits), strict=True))
+                if (found := self._rounding(tidy | {name: row[name] for name in tied}, units, margin)) is not None:
+                    return found
+        return row
 
     def sample(self, n: int, seed: int) -> Tensor:
         """Return the points of a Sobol sequence that are allowed, then those of a random walk if they are too few."""
-        points = super().sample(max(n, _SIFTED), seed)
+        points = self.space.sample(max(n, SIFTED), seed)
         sifted = points[self.holds(points)][:n]
-        if len(sifted) == n:
-            return sifted
-        points, tied = points[: n - len(sifted)], self._polytope.matrix.any(0)
+        if len(sifted) == n or (self.is_enumerated and len(sifted)):
+            return cycled(sifted, n)
+        points, tied = points[Domain.holds(self, points)][: n - len(sifted)], self._polytope.matrix.any(0)
         shares, members = self._as_shares(points), self._polytope.spread(points[:, self._columns].numpy(), seed)
         shares[:, np.array(self._columns)[tied]] = torch.from_numpy(members[:, tied])
         walked = self._as_points(shares)
-        return torch.cat([sifted, walked[self.holds(walked)]])
+        return cycled(torch.cat([sifted, walked[self.holds(walked)]]), n)
 
-    def random(self, n: int) -> Tensor:
-        return self.sample(n, seed=int(torch.randint(2**31, ())))
+    def nearest(self, points: Tensor) -> Tensor:
+        mended = points if self.is_enumerated else self._as_points(self._mended(self._as_shares(points.clamp(0, 1))))
+        return super().nearest(mended)
+
+    def _sums(self, row: Row, order: int = 1) -> np.ndarray:
+        terms = ([weight * row[name] for name, weight in each.coefficients.items()] for each in self._constraints)
+        return np.array([sum(its[::order]) for its in terms], dtype=float)
+
+    def _is_met(self, row: Row) -> bool:
+        """An inequality must hold as a user would add it up, and an equality up to rounding."""
+        (lower, upper), sums = (
+            np.array([each.limits for each in self._constraints]).T,
+            [self._sums(row), self._sums(row, -1)],
+        )
+        exact = ((lower <= sums) & (sums <= upper)) | (lower == upper)
+        return bool(exact.all() and self.holds(self.space.encode([row])))
+
+    def _rounding(self, row: Row, units: dict[str, float], margin: float) -> Row | None:
+        """Return the nearest row that meets the constraints, with some values rounded up or down to their units."""
+        kinds, (lower, upper) = self.space.parameters, np.array([each.limits for each in self._constraints]).T
+        down = row | {n: max(rounded(math.floor(row[n] / u) * u, u), kinds[n].low) for n, u in units.items()}
+        up = {n: min(rounded((math.floor(row[n] / u) + 1) * u, u), kinds[n].high) for n, u in units.items()}
+        rises = np.array(
+            [[each.coefficients.get(n, 0) * (up[n] - down[n]) for n in units] for each in self._constraints]
+        )
+        scales, inset = np.where(rises.any(-1), abs(rises).max(-1), 1), margin * ((lower < upper) & rises.any(-1))
+        low, high = (np.array([lower, upper]) - self._sums(down)) / scales
+        raised = scipy.optimize.milp(
+            [(up[n] + down[n] - 2 * row[n]) / u for n, u in units.items()],
+            integrality=np.ones(len(units)),
+            bounds=scipy.optimize.Bounds(0, 1),
+            constraints=scipy.optimize.LinearConstraint(rises / scales[:, None], low + inset, high - inset),
+            options={"node_limit": 1000},
+        ).x
+        if raised is None:
+            return None
+        found = down | {n: float(up[n] if its > 0.5 else down[n]) for n, its in zip(units, raised, strict=True)}
+        return found if self._is_met(found) else None
 
     def _ascend(self, score: Score, points: Tensor) -> Tensor:
         """Ascend in all the numeric columns, round the integers, and ascend again with these held."""
+        if not self._columns:
+            return points
         shares, units = self._as_shares(points), np.zeros(points.shape)
         units[:, self._columns] = 1
         for column, ratio in self._logs.items():  # a log scale needs small moves near its lower end
@@ -136,226 +185,3 @@ class ConstrainedDomain(Domain):
         for column, ratio in self._logs.items():
             points[..., column] = (shares[..., column] * math.expm1(ratio)).log1p() / ratio
         return points
-
-
-@dataclass(frozen=True)
-class Polytope:
-    """All s in [0, 1]^k with lower <= matrix @ s <= upper, and s * steps whole in each column where steps > 0.
-
-    A column with a positive offset is on a log scale, and s + offset is in proportion to its parameter.
-    """
-
-    matrix: np.ndarray
-    lower: np.ndarray
-    upper: np.ndarray
-    steps: np.ndarray
-    offsets: np.ndarray
-
-    def holds(self, points: np.ndarray) -> np.ndarray:
-        """Return whether the constraints hold at each point, ``(..., k)``."""
-        sums = points @ self.matrix.T
-        return ((self.lower - _TOLERANCE <= sums) & (sums <= self.upper + _TOLERANCE)).all(-1)
-
-    def member_near(self, point: np.ndarray) -> np.ndarray | None:
-        """Return a member near the point, if there is any. Rounding is tried first, since a solve takes 10 ms."""
-        if self.holds(rounded := self._rounded(point)):
-            return rounded
-        k, scale = len(point), self.steps.clip(min=1)
-        shares, identity = np.diag(1 / scale), np.eye(k)
-        solution = milp(  # in (s * scale, |s - point|)
-            np.r_[np.zeros(k), np.ones(k)],
-            integrality=np.r_[self.steps > 0, np.zeros(k)],
-            bounds=Bounds(0, np.r_[scale, np.ones(k)]),
-            constraints=[
-                scipy.optimize.LinearConstraint(np.c_[self.matrix / scale, 0 * self.matrix], self.lower, self.upper),
-                scipy.optimize.LinearConstraint(np.c_[shares, identity], lb=point),
-                scipy.optimize.LinearConstraint(np.c_[shares, -identity], ub=point),
-            ],
-            options={"node_limit": 10_000},
-        ).x
-        if solution is None or not self.holds(member := self._round(solution[:k] / scale)):
-            return None
-        return member
-
-    def mended(self, points: np.ndarray) -> np.ndarray:
-        """Return ``member_near`` each row, or the row itself where there is none."""
-        members = self._rounded(points)
-        for row in np.flatnonzero(~self.holds(members)):
-            members[row] = points[row] if (member := self.member_near(points[row])) is None else member
-        return members
-
-    def spread(self, uniform: np.ndarray, seed: int) -> np.ndarray:
-        """Turn uniform numbers, ``(n, k)``, into members that are evenly spread on each column's own scale.
-
-        Only the columns that a constraint names are filled. Whole steps are chosen first, by rounding the ends of
-        longer walks, and the real columns then walk with those held.
-        """
-        random, (n, k), tied = np.random.default_rng(seed), uniform.shape, abs(self.matrix).sum(0) > 0
-        points = np.tile(self._corners.mean(0)[:k], (n, 1))
-        if self.steps[tied].any():
-            points = points.repeat(_ROUNDINGS, 0)
-            points = self._rounded(self._walk(points, tied, random.random(points.shape), random))
-            points = self.mended(points[np.argsort(~self.holds(points), kind="stable")[:n]])
-        return self.mended(self._walk(points, tied & (self.steps == 0), uniform, random))
-
-    @property
-    def inner_limits(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The matrix, and the limits that an ascent keeps to."""
-        margin = np.minimum((self.upper - self.lower) / 2, _MARGIN)
-        return self.matrix, self.lower + margin, self.upper - margin
-
-    def _walk(self, points: np.ndarray, free: np.ndarray, last: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        """Return where a walk in the free columns takes each point. ``last`` are the uniform numbers of its end."""
-        m, widths = len(self.matrix), np.ptp(self._corners, axis=0)
-        widths *= (widths > _TOLERANCE) & np.r_[free, np.ones(m, dtype=bool)]
-        walk = Walk(np.c_[self.matrix, -np.eye(m)], self._limits, widths, np.r_[self.offsets, np.zeros(m)], random)
-        last = np.r_[last.T, random.random((m, len(points)))]
-        return walk.run(self._with_sums(points).T.copy(), last)[:-m].T
-
-    @cached_property
-    def _corners(self) -> np.ndarray:
-        """The points at which each column and each sum is least and greatest, whole steps aside, with their sums."""
-        limits = scipy.optimize.LinearConstraint(self.matrix, self.lower, self.upper)
-        costs = [sign * cost for cost in [*np.eye(len(self.steps)), *self.matrix] for sign in (1, -1)]
-        return self._with_sums(np.array([milp(cost, bounds=Bounds(0, 1), constraints=limits).x for cost in costs]))
-
-    @property
-    def _limits(self) -> np.ndarray:
-        """The least and the greatest value of each column and then of each sum."""
-        return np.c_[np.outer([0, 1], np.ones(len(self.steps))), np.stack([self.lower, self.upper])]
-
-    def _with_sums(self, points: np.ndarray) -> np.ndarray:
-        return np.c_[points, points @ self.matrix.T].clip(*self._limits)
-
-    def _rounded(self, points: np.ndarray) -> np.ndarray:
-        """Round to whole steps, and let the other columns make up for that as far as they can."""
-        sums = (rounded := self._round(points)) @ self.matrix.T
-        shortfall = np.where(self.holds(rounded)[..., None], 0, sums.clip(self.lower, self.upper) - sums)
-        give = (self.steps == 0) * _readiness(self.offsets)
-        return self._round(rounded + shortfall @ np.linalg.pinv(self.matrix * give).T * give)
-
-    def _round(self, point: np.ndarray) -> np.ndarray:
-        return np.where(self.steps > 0, (point * self.steps).round() / self.steps.clip(min=1), point).clip(0, 1)
-
-
-@dataclass(frozen=True)
-class Walk:
-    """Gibbs sampling of v values within limits, with ``system @ values`` held, for n walkers at once.
-
-    A sweep picks as few values as can make up for a move of any other, and then draws each other one afresh. These
-    moves follow the polytope however flat or thin it is. They also leave most values alone, which a trace amount on
-    a log scale needs: a move in a random direction would swamp it.
-
-    Attributes:
-        system: ``(m, v)``.
-        limits: ``(2, v)``.
-        widths: ``(v,)``, how far each value can vary; 0 holds it as it is.
-        offsets: ``(v,)``, as in ``Polytope``. Value plus offset is called a level.
-        random: The source of random numbers.
-    """
-
-    system: np.ndarray
-    limits: np.ndarray
-    widths: np.ndarray
-    offsets: np.ndarray
-    random: np.random.Generator
-
-    def run(self, values: np.ndarray, last: np.ndarray) -> np.ndarray:
-        """Move ``(v, n)`` in place. The last sweep draws by the numbers ``last``, and so inherits their evenness."""
-        if self._rank < np.count_nonzero(self.widths):
-            for _ in range(_SWEEPS):
-                for direction in self._directions(self.random.random(len(values)) ** 3).values():
-                    self._slide(values, direction, self.random.random(len(values.T)))
-                for group in self._groups:
-                    self._rescale(values, group)
-            for drawn, direction in self._directions(_readiness(self.offsets)).items():
-                self._slide(values, direction, last[drawn])
-        return values
-
-    @cached_property
-    def _rank(self) -> int:
-        return int(np.linalg.matrix_rank(self.system * (self.widths > 0)))
-
-    @cached_property
-    def _logs(self) -> np.ndarray:
-        return (self.offsets > 0) & (self.widths > 0)
-
-    @cached_property
-    def _ties(self) -> np.ndarray:
-        """The equalities that hold among the log-scale values alone, one in each row."""
-        directions = np.array([*self._directions(_readiness(self.offsets)).values()])
-        return scipy.linalg.null_space(directions[:, self._logs]).T
-
-    @cached_property
-    def _groups(self) -> list[np.ndarray]:
-        """The sets of log-scale values that inequalities among such values alone bind together."""
-        named = (self.system != 0) & (self.widths > 0)
-        links = named[(named & ~self._logs).sum(-1) == 1] & self._logs  # the one other value is the row's sum
-        labels = connected_components(links.T @ links)[1]
-        return [np.flatnonzero(labels == label) for label in np.flatnonzero(np.bincount(labels) > 1)]
-
-    def _directions(self, preference: np.ndarray) -> dict[int, np.ndarray]:
-        """Return how all values move as each drawn one rises by 1. Wide and preferred ones make up for the others."""
-        free = np.flatnonzero(self.widths)
-        scaled = (self.system * (self.widths * preference).clip(min=1e-8))[:, free]  # less could drown in rounding
-        dependent, drawn = np.split(free[scipy.linalg.qr(scaled, mode="r", pivoting=True)[1]], [self._rank])
-        directions = np.eye(len(self.widths))[drawn]
-        directions[:, dependent] = -np.linalg.lstsq(self.system[:, dependent], self.system[:, drawn], rcond=None)[0].T
-        return dict(zip(drawn, directions * (abs(directions) > _TOLERANCE / 100), strict=True))
-
-    def _rescale(self, values: np.ndarray, group: np.ndarray) -> None:
-        """Multiply a group's levels by one factor, where the limits allow it.
-
-        Limits on a ratio, such as b <= a <= 2 b, leave a wedge, and slides take long to find its narrow end.
-        """
-        offsets, give = self.offsets[group, None], self.widths * ~self._logs
-        levels, change = values[group] + offsets, np.zeros_like(values)
-        least, most = np.log((offsets / levels).max(0)), np.log(((1 + offsets) / levels).min(0))
-        change[group] = levels * np.expm1(least + self.random.random(len(least)) * (most - least))
-        change -= give[:, None] * np.linalg.pinv(self.system * give) @ self.system @ change
-        moved = (values + change).clip(*self.limits[..., None])
-        allowed = (abs(self.system @ (moved - values)) <= _TOLERANCE / 100).all(0)
-        values[:, allowed] = moved[:, allowed]
-
-    def _slide(self, values: np.ndarray, direction: np.ndarray, uniform: np.ndarray) -> None:
-        """Draw each walker afresh on its line in this direction."""
-        moving = np.flatnonzero(direction)
-        here, rates, limits = values[moving], direction[moving, None], self.limits[:, moving, None]
-        ends = (np.where(rates > 0, limits, limits[::-1]) - here) / rates
-        back, forth = ends[0].max(0), ends[1].min(0)
-        if self._logs[moving].any():
-            step = self._log_step(values[self._logs], direction[self._logs, None], back, forth, uniform)
-        else:
-            step = back + uniform * (forth - back)
-        values[moving] = (here + step * rates).clip(*limits)
-
-    def _log_step(
-        self, values: np.ndarray, rates: np.ndarray, back: np.ndarray, forth: np.ndarray, uniform: np.ndarray
-    ) -> np.ndarray:
-        """Propose a step that is uniform in the decades that all the levels pass together, and accept it or stay.
-
-        The walk is uniform in the logarithms of the levels x: its density is sqrt(det(T diag(x²) T')) / prod(x).
-        The root, for the ties T, measures their surface in logarithms; without it, a = b would favour small values.
-        """
-        offsets, moving, ties = self.offsets[self._logs, None], rates[:, 0] != 0, self._ties
-        slopes = rates[moving]
-
-        def levels(step: np.ndarray | float) -> np.ndarray:
-            return (values + step * rates).clip(min=0) + offsets
-
-        def density_over_proposal(x: np.ndarray) -> np.ndarray:
-            area = abs(np.linalg.det(((ties[:, None] * ties) @ x**2).T)) ** 0.5 if len(ties) else 1
-            return area / (x[moving].prod(0) * (abs(slopes) / x[moving]).sum(0))
-
-        first = levels(back)[moving]
-        spans = abs(np.log(levels(forth)[moving] / first))
-        into = uniform * spans.sum(0) - (spans.cumsum(0) - spans)  # the spans lie end to end
-        steps = first * np.expm1(np.sign(slopes) * into.clip(0, spans)) / slopes
-        step = (back + np.take_along_axis(steps, (into[1:] >= 0).sum(0)[None], 0)[0]).clip(back, forth)
-        bar = self.random.random(len(step)) * density_over_proposal(levels(0))
-        return np.where(density_over_proposal(levels(step)) >= bar, step, 0)
-
-
-def _readiness(offsets: np.ndarray) -> np.ndarray:
-    """Return how readily each column makes up for others. One on a log scale does so only where no other can."""
-    return np.where(offsets > 0, 1e-3, 1)

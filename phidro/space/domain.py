@@ -1,139 +1,87 @@
 """The decisions that may be suggested, and the one search for the best of them."""
 
-from collections.abc import Callable
-from concurrent.futures import CancelledError, ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
-from queue import SimpleQueue
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
-from scipy import optimize
 from torch import Tensor
 
-from phidro.kernels import largest_differences
-from phidro.memory import serial_blas, value_and_gradient
-from phidro.space.parameters import Real, Space
+from phidro.kernels import largest_differences, squared_distances
+from phidro.space.ascent import Region, Score
+from phidro.space.encoding import Space
+from phidro.space.parameters import Row
 
-Loss = Callable[[np.ndarray], tuple[float, np.ndarray]]
+Forbidden = Sequence[
+    Mapping[str, Sequence[Any]]
+]  # each entry forbids the decisions with one of these values for each name
 
+SIFTED = 2**14  # Sobol points among which the allowed ones are sought
 _ENUMERATED = 4096  # a finite space up to this size is scored whole
 _ALTERNATIONS = 3
 _DISCRETE_STEPS = 20
 _CONSIDERED = 512  # the best raw samples; the others could hardly start a winning search
 _NEIGHBOURS = 6
-_TRIALS = 8  # of a line search; one that needs more has met a jump in the score, as under cvar
-
-
-@dataclass(frozen=True)
-class Region:
-    """Where ascents may go, in coordinates in which all the limits are linear.
-
-    Attributes:
-        units: ``(B, d)``, the size of a large move of each start in each column; 0 holds it as it is.
-        bounds: ``(2, d)``.
-        limits: Linear constraints, as a matrix, ``(k, d)``, and the least and the greatest value of each row.
-        place: Turns coordinates, ``(B, d)``, into the points that are scored.
-        tolerance: The gain, in standard deviations of the outcome, below which a step is the last.
-        steps: The most steps.
-    """
-
-    units: np.ndarray
-    bounds: np.ndarray
-    limits: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
-    place: Callable[[Tensor], Tensor] = torch.clone
-    tolerance: float = 2e-7
-    steps: int = 100
-
-    def maximize(self, function: Callable[[Tensor], Tensor], starts: Tensor) -> Tensor:
-        """Return a local maximum of a function of coordinates from each start, by L-BFGS-B or, under limits, SLSQP."""
-
-        def losses(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            values, gradients = value_and_gradient(function, torch.from_numpy(points).to(starts))
-            return -values.double().cpu().numpy(), -gradients.double().cpu().numpy()
-
-        pairs = zip(starts.double().cpu().numpy(), self.units, strict=True)
-        with serial_blas():
-            found = _in_step([partial(self._descend, start, units) for start, units in pairs], losses)
-        return torch.from_numpy(np.stack(found)).to(starts)
-
-    def _descend(self, start: np.ndarray, units: np.ndarray, loss: Loss) -> np.ndarray:
-        free, constraints = units > 0, []
-        if not free.any():
-            return start
-        if self.limits is not None:
-            matrix, lower, upper = self.limits
-            rates, sums = (matrix * units)[:, free], matrix @ start
-            groups = (lower == upper) & rates.any(-1), (lower != upper) & rates.any(-1)  # SLSQP wants them apart
-            lower, upper = lower - sums, upper - sums
-            constraints = [optimize.LinearConstraint(rates[at], lower[at], upper[at]) for at in groups if at.any()]
-
-        def moved(move: np.ndarray) -> np.ndarray:
-            point = start.copy()
-            point[free] += units[free] * move
-            return point.clip(*self.bounds)
-
-        def loss_of_move(move: np.ndarray) -> tuple[float, np.ndarray]:
-            value, gradient = loss(moved(move))
-            return value, (gradient * units)[free]
-
-        found = optimize.minimize(
-            loss_of_move,
-            np.zeros(free.sum()),
-            jac=True,
-            method="SLSQP" if constraints else "L-BFGS-B",
-            bounds=optimize.Bounds(*(self.bounds - start)[:, free] / units[free]),
-            constraints=constraints,
-            options={"maxiter": self.steps, "ftol": self.tolerance}
-            | ({} if constraints else {"maxfun": 2 * self.steps, "maxls": _TRIALS}),
-        )
-        point = moved(found.x)
-        for bound in self.bounds:  # adding a move can miss a bound by a rounding
-            point = np.where(abs(point - bound) < 1e-13, bound, point)
-        return point
-
-
-class Score:
-    """A function to maximise over decisions, which takes ``batch x 1 x d_x`` as in BoTorch."""
-
-    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
-        self.function = function
-
-    def __call__(self, X: Tensor) -> Tensor:
-        return self.function(X)
-
-    @torch.no_grad()
-    def at(self, points: Tensor) -> Tensor:
-        """Return the scores of ``(B, d_x)``, with NaN as the worst."""
-        return self(points[:, None, :]).nan_to_num(-torch.inf)
-
-    def ascend(self, starts: Tensor, region: Region) -> Tensor:
-        """Return better coordinates for each start. A subclass may know a better way than the plain gradient."""
-        return region.maximize(lambda coordinates: self(region.place(coordinates)[:, None, :]), starts)
+_SPREAD = 256  # the first candidates of a list's sequence, each of which is as far as can be from those before it
 
 
 class Domain:
-    """Every point of a space. A subclass narrows it by what it samples and allows, and by where it lets ascents go."""
+    """The points of a space that are not forbidden.
 
-    def __init__(self, space: Space) -> None:
+    A subclass narrows it by what it samples and allows, and by where it lets ascents go.
+    """
+
+    def __init__(self, space: Space, forbidden: Forbidden = ()) -> None:
         self.space, self.box = space, np.outer([0, 1], np.ones(space.width))
+        self._forbidden = [
+            [(space.spans[name], np.array([*map(space.parameters[name].encode, its)])) for name, its in entry.items()]
+            for entry in forbidden
+        ]
+
+    @property
+    def is_finite(self) -> bool:
+        return self.space.size < math.inf
 
     @property
     def is_enumerated(self) -> bool:
         """Whether ``rank`` returns every point."""
         return self.space.size <= _ENUMERATED
 
+    @cached_property
+    def every(self) -> Tensor:
+        """The points of a domain that is enumerated."""
+        return (grid := self.space.grid())[self.holds(grid)]
+
     def holds(self, points: Tensor) -> Tensor:
         """Return whether each point of the space, ``(..., width)``, may be suggested."""
-        return torch.ones_like(points[..., 0], dtype=torch.bool)
+        allowed = torch.ones_like(points[..., 0], dtype=torch.bool)
+        for entry in self._forbidden:
+            gaps = [(points[..., None, span] - points.new_tensor(its)).abs().amax(-1).amin(-1) for span, its in entry]
+            allowed &= torch.stack(gaps).amax(0) > 1e-12
+        return allowed
+
+    def decode(self, point: Tensor) -> Row:
+        """Return a point as a decision that is allowed, without needless digits."""
+        return self.space.tidy(self.space.decode(point[None])[0])
 
     def sample(self, n: int, seed: int) -> Tensor:
-        """Return n evenly spread points. A larger n continues the same sequence."""
-        return self.space.sample(n, seed)
+        """Return n evenly spread points, or none if none is found. A larger n continues the same sequence."""
+        points = self.space.sample(max(n, SIFTED) if self._forbidden else n, seed)
+        return cycled(points[self.holds(points)], n)
 
     def random(self, n: int) -> Tensor:
         """Return n points drawn with torch's global generator."""
+        if self._forbidden or type(self) is not Domain:
+            return self.sample(n, seed=int(torch.randint(2**31, ())))
         return self.space.from_unit(torch.rand(n, len(self.space.parameters), dtype=torch.float64))
+
+    def nearest(self, points: Tensor) -> Tensor:
+        """Return allowed points at or beside some others, which may be fewer."""
+        if self.is_enumerated:
+            return self.every.to(points)[squared_distances(points, self.every.to(points)).argmin(-1)]
+        return (points := self.space.snap(points))[self.holds(points)]
 
     def around(self, point: Tensor, n: int) -> Tensor:
         """Return up to n points near one, at distances from a hundredth of the ranges to a half.
@@ -145,7 +93,7 @@ class Domain:
         shares[::2] *= -1
         near = point.lerp(others, shares).clamp(0, 1)
         for name, kind in self.space.parameters.items():
-            if not isinstance(kind, Real):
+            if kind.size < math.inf:
                 span, chances = self.space.spans[name], torch.rand(len(others), 1, device="cpu").to(point)
                 near[:, span] = torch.where(chances < shares.abs(), others[:, span], point[span])
         return near[self.holds(near) & (near != point).any(-1)][:n]
@@ -157,10 +105,9 @@ class Domain:
         tends to lie on a narrow peak beside one of them.
         """
         if self.is_enumerated:
-            points = self.space.grid().to(known)
-            points = points[self.holds(points)]
+            points = self.every.to(known)
             return points[score.at(points).argsort(descending=True, stable=True)]
-        known = known[-raw_samples:].clamp(0, 1)
+        known = self.space.snap(known[-raw_samples:])
         known = known.new_tensor(np.unique(known[self.holds(known)].cpu().numpy(), axis=0))
         raw = torch.cat([self.sample(raw_samples, int(torch.randint(2**31, ()))).to(known), known])
         raw_scores = score.at(raw)
@@ -186,7 +133,7 @@ class Domain:
 
     def _climb(self, score: Score, points: Tensor) -> Tensor:
         """Improve the discrete columns: find the best change of each parameter, and make as many as gain together."""
-        discrete = {name: kind for name, kind in self.space.parameters.items() if not isinstance(kind, Real)}
+        discrete = {name: kind for name, kind in self.space.parameters.items() if kind.size < math.inf}
         points, moving = points.clone(), torch.arange(len(points), device=points.device)
         for _ in range(_DISCRETE_STEPS):
             here, groups = points[moving, None], []
@@ -207,6 +154,36 @@ class Domain:
 
     def _scores(self, score: Score, variants: Tensor) -> Tensor:
         return score.at(variants.flatten(0, 1)).view(len(variants), -1).where(self.holds(variants), -torch.inf)
+
+
+class ListedDomain(Domain):
+    """Some decisions, each of which is given back as it was written."""
+
+    is_finite = is_enumerated = True
+
+    def __init__(self, within: Domain, rows: list[Row]) -> None:
+        super().__init__(within.space)
+        points = self.space.encode(rows)
+        kept = within.holds(points) & ((self.space.snap(points) - points).abs().amax(-1) <= 1e-9)
+        self._rows = {tuple(point): row for point, row, ok in zip(points.tolist(), rows, kept, strict=True) if ok}
+        self.every = points.new_tensor(list(self._rows)).view(-1, self.space.width)
+
+    def decode(self, point: Tensor) -> Row:
+        return dict(self._rows[tuple(point.tolist())])
+
+    def sample(self, n: int, seed: int) -> Tensor:
+        points = self.every[torch.randperm(len(self.every), generator=torch.Generator().manual_seed(seed))]
+        room, count = torch.full((len(points),), math.inf, dtype=points.dtype), min(n, len(points), _SPREAD)
+        for step in range(count):
+            chosen = room.argmax()
+            room = room.minimum((points - points[chosen]).square().sum(-1))
+            room[chosen] = step - count  # which keeps the order
+        return cycled(points[room.clamp(max=0).argsort(stable=True)], n)
+
+
+def cycled(points: Tensor, n: int) -> Tensor:
+    """Return n of the points, from the first again if they run out."""
+    return points[torch.arange(n) % len(points)] if len(points) else points
 
 
 def distinct(kept: Tensor, candidates: Tensor, apart: float, most: int) -> Tensor:
@@ -233,39 +210,3 @@ def _select_starts(points: Tensor, scores: Tensor, n: int) -> Tensor:
     peak = nearest.amin(-1) == torch.arange(len(order), device=order.device)
     leading = peak & (peak.cumsum(0) <= (n + 1) // 2)
     return torch.cat([order[leading], order[~leading]])[:n]
-
-
-def _in_step(
-    searches: list[Callable[[Loss], np.ndarray]], losses: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
-) -> list[np.ndarray]:
-    """Run searches that each call a loss, and answer one call of each with a single call of ``losses``.
-
-    SciPy has no public way to pause an optimiser, so each waits in a thread of its own. All losses are computed in the
-    caller's thread, and in the same order on every run.
-    """
-    questions: SimpleQueue[tuple[int, np.ndarray | None]] = SimpleQueue()
-    answers: list[SimpleQueue[tuple[float, np.ndarray] | None]] = [SimpleQueue() for _ in searches]
-
-    def loss(index: int, point: np.ndarray) -> tuple[float, np.ndarray]:
-        questions.put((index, point))
-        if (answer := answers[index].get()) is None:
-            raise CancelledError
-        return answer
-
-    def run(index: int) -> np.ndarray:
-        try:
-            return searches[index](partial(loss, index))
-        finally:
-            questions.put((index, None))
-
-    with ThreadPoolExecutor(len(searches)) as pool:
-        try:
-            results, running = pool.map(run, range(len(searches))), len(searches)
-            while asked := {i: p for i, p in sorted(questions.get() for _ in range(running)) if p is not None}:
-                for index, *answer in zip(asked, *losses(np.stack([*asked.values()])), strict=True):
-                    answers[index].put(tuple(answer))
-                running = len(asked)
-        finally:
-            for waiting in answers:  # after an error, no search may be left waiting
-                waiting.put(None)
-    return list(results)

@@ -1,20 +1,21 @@
-"""The kinds of parameter and context, and the encoding of named ones as points of the unit cube."""
+"""The kinds of parameter and context. Each turns its values into columns between 0 and 1."""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, count
+from decimal import Decimal
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
-from torch.quasirandom import SobolEngine
 
 Row = dict[str, Any]
 
 _LARGEST = 1e100  # the model squares these numbers
+_MOST_DESCRIPTORS = 8  # more are reduced to so many principal components
 
 
 def as_number(value: Any) -> float:
@@ -35,24 +36,25 @@ def is_blank(value: Any) -> bool:
     return not value.strip() if isinstance(value, str) else pd.isna(value) is True
 
 
-@dataclass(frozen=True)
-class Real:
-    """A number from ``low`` to ``high``. With ``log=True`` it is searched and modelled on a log scale."""
+def rounded(value: float, unit: float) -> float:
+    """Return the nearest multiple of a power of ten, as the float that prints so."""
+    return round(value, -round(math.log10(unit))) + 0.0
+
+
+class Numeric:
+    """A number that is encoded as its share of a range. If ``size`` is finite, its allowed values form a ladder."""
 
     low: float
     high: float
-    log: bool = False
+    log: bool
     width: ClassVar[int] = 1
-    size: ClassVar[float] = math.inf
 
-    def __post_init__(self) -> None:
-        if not as_number(self.low) < as_number(self.high):
-            raise ValueError(f"Real needs low < high, got {self.low} and {self.high}.")
-        if self.log and self.low <= 0:
-            raise ValueError(f"Real with log=True needs low > 0, got {self.low}.")
+    @property
+    def size(self) -> float:
+        raise NotImplementedError
 
     def check(self, value: Any) -> float:
-        """Return the value in its plain form. One outside the range is data like any other."""
+        """Return the value in its plain form. One outside the range, or between two steps, is data like any other."""
         number = as_number(value)
         if self.log and number <= 0:
             raise ValueError(f"{value!r} is not positive, which a log scale needs")
@@ -60,72 +62,189 @@ class Real:
 
     def encode(self, value: float) -> list[float]:
         """Return the model's columns for a checked value."""
-        low, high, value = (math.log(each) if self.log else each for each in (self.low, self.high, value))
-        return [(value - low) / (high - low)]
+        origin, length = self._scale
+        return [((math.log(value) if self.log else value) - origin) / length]
 
-    def decode(self, columns: list[float]) -> float:
-        """Return the value that the model's columns stand for, within the range."""
+    def decode(self, columns: list[float]) -> Any:
+        """Return the allowed value that the model's columns stand for."""
         [share] = columns
-        if not 0 < share < 1:
-            return float(self.low if share <= 0 else self.high)
-        return float(min(max(self.at(share), self.low), self.high))
+        if self.size < math.inf:
+            return self._rung(int(self._index(torch.tensor(share, dtype=torch.float64, device="cpu"))))
+        return float(self.high if share >= 1 else min(max(self.at(share), self.low), self.high))
 
-    def at(self, share: float) -> float:
-        """Return the value that lies this share of the way from low to high, or beyond them."""
-        return self.low * (self.high / self.low) ** share if self.log else self.low + share * (self.high - self.low)
+    def at(self, share: Any) -> Any:
+        """Return the value that lies this share of the way along the range, or beyond it."""
+        return self.low * math.e ** (share * self._scale[1]) if self.log else self.low + share * self._scale[1]
 
     def from_unit(self, uniform: Tensor) -> Tensor:
         """Turn uniform numbers, ``(n,)``, into evenly spread encoded values, ``(n, width)``."""
-        return uniform[:, None]
+        if self.size == math.inf or self.log:
+            return self.snap(uniform[:, None])
+        return self._shares((uniform * self.size).floor().clamp(max=self.size - 1))[:, None]
+
+    def snap(self, columns: Tensor) -> Tensor:
+        """Return the nearest allowed encoded values."""
+        return columns.clamp(0, 1) if self.size == math.inf else self._shares(self._index(columns))
+
+    def grid(self) -> Tensor:
+        """Return every encoded value of a ladder, ``(size, width)``."""
+        return self._shares(torch.arange(self.size, dtype=torch.float64))[:, None]
+
+    def alternatives(self, columns: Tensor) -> Tensor:
+        """Return encoded values worth trying in place of these, ``(..., 1)``: 1, 2, 4, ... steps away."""
+        steps = columns.new_tensor([2**power for power in range(int(self.size).bit_length())])
+        return self._shares((self._index(columns) + torch.cat([-steps, steps])).clamp(0, self.size - 1))[..., None]
+
+    @property
+    def top(self) -> float:
+        """The largest allowed value."""
+        return self.high if self.size == math.inf else self._rung(int(self.size) - 1)
+
+    @cached_property
+    def _scale(self) -> tuple[float, float]:
+        """Where the range starts, and its length. A constant has its own size for that, so other old runs count."""
+        low, top = (math.log(end) if self.log else end for end in (self.low, self.top))
+        return low, top - low or (1 if self.log else abs(low) or 1)
+
+    def _rung(self, index: int) -> Any:
+        raise NotImplementedError
+
+    def _index(self, shares: Tensor) -> Tensor:
+        """Return the nearest rung of an even ladder."""
+        even = (self.at(shares.clamp(0, 1)) - self.low) / (self.top - self.low or 1) if self.log else shares
+        return (even.clamp(0, 1) * (self.size - 1)).round()
+
+    def _shares(self, index: Tensor) -> Tensor:
+        even = index / max(self.size - 1, 1)
+        return ((even * (self.top / self.low - 1)).log1p() / self._scale[1]).clamp(max=1) if self.log else even
+
+    def _check_range(self) -> None:
+        name = type(self).__name__
+        if not as_number(self.low) <= as_number(self.high):
+            raise ValueError(f"{name} needs low <= high, got {self.low} and {self.high}.")
+        if self.log and self.low <= 0:
+            raise ValueError(f"{name} with log=True needs low > 0, got {self.low}.")
 
 
 @dataclass(frozen=True)
-class Integer:
-    """A whole number from ``low`` to ``high``, both included."""
+class Real(Numeric):
+    """A number from ``low`` to ``high``, which is a constant if they are equal.
+
+    With ``log=True`` it is searched and modelled on a log scale. With a ``step``, only ``low`` plus whole steps is
+    suggested.
+    """
+
+    low: float
+    high: float
+    log: bool = False
+    step: float | None = None
+
+    def __post_init__(self) -> None:
+        self._check_range()
+        if self.step is not None and not 0 < as_number(self.step) <= (self.high - self.low or math.inf) * (1 + 1e-9):
+            raise ValueError(f"Real needs a step above 0 and within its range, got {self.step}.")
+
+    @property
+    def size(self) -> float:
+        if self.step is None:
+            return 1 if self.low == self.high else math.inf
+        return math.floor((self.high - self.low) / self.step + 1e-9) + 1
+
+    def unit(self, value: float) -> float:
+        """Return the last digit that is worth printing: about a ten-thousandth of the range, or of a log-scale value."""
+        extent = min(10 * value, self.high - self.low) if self.log else self.high - self.low
+        return 10.0 ** (math.ceil(math.log10(extent) - 1e-9) - 4 - (self.log and extent < self.high - self.low))
+
+    def tidy(self, value: float) -> float:
+        """Return an allowed value without needless digits."""
+        if self.size < math.inf or not self.low < value < self.high:
+            return value
+        return float(min(max(rounded(value, self.unit(value)), self.low), self.high))
+
+    def _rung(self, index: int) -> float:
+        low, step = (Decimal(repr(float(each))) for each in (self.low, self.step or 0))  # so that 3 x 0.1 is 0.3
+        return min(float(low + index * step), float(self.high))
+
+
+@dataclass(frozen=True)
+class Integer(Numeric):
+    """A whole number from ``low`` to ``high``, both included. With ``log=True`` it is on a log scale."""
 
     low: int
     high: int
-    width: ClassVar[int] = 1
+    log: bool = False
 
     def __post_init__(self) -> None:
-        if not self.check(self.low) < self.check(self.high):
-            raise ValueError(f"Integer needs low < high, got {self.low} and {self.high}.")
+        self._check_range()
+        self.check(self.low), self.check(self.high)
 
     @property
     def size(self) -> int:
         return int(self.high - self.low + 1)
 
     def check(self, value: Any) -> int:
-        if not as_number(value).is_integer():
+        if not super().check(value).is_integer():
             raise ValueError(f"{value!r} is not a whole number")
         return int(value)
 
-    def encode(self, value: int) -> list[float]:
-        return [(value - self.low) / (self.high - self.low)]
+    def _rung(self, index: int) -> int:
+        return int(self.low) + index
 
-    def decode(self, columns: list[float]) -> int:
-        return int(self.low) + round(min(max(columns[0], 0), 1) * (self.size - 1))
 
-    def from_unit(self, uniform: Tensor) -> Tensor:
-        return ((uniform * self.size).floor().clamp(max=self.size - 1) / (self.size - 1))[:, None]
+@dataclass(frozen=True, init=False)
+class Ordinal(Numeric):
+    """One of some numbers, such as the temperatures that a block can hold. A run at another number still counts.
 
-    def alternatives(self, columns: Tensor) -> Tensor:
-        """Return encoded values worth trying in place of these, ``(..., 1)``: 1, 2, 4, ... steps away."""
-        steps = columns.new_tensor([2**power for power in range(self.size.bit_length())])
-        index = (columns * (self.size - 1)).round() + torch.cat([-steps, steps])
-        return (index.clamp(0, self.size - 1) / (self.size - 1))[..., None]
+    Levels that are text are in the order given. They make a ``Categorical`` whose descriptor is their rank.
+    """
+
+    levels: tuple[float, ...]
+    log = False
+
+    def __new__(cls, levels: Sequence[Any] = ()) -> Any:
+        if not isinstance(levels, str | set | frozenset) and any(isinstance(level, str) for level in levels):
+            return Categorical(levels, [[rank] for rank in range(len(levels))] if len(levels) > 1 else None)
+        return super().__new__(cls)
+
+    def __init__(self, levels: Sequence[Any]) -> None:
+        if len(levels) == 0 or len(set(map(as_number, levels))) != len(levels):
+            raise ValueError(f"Ordinal needs a list of distinct levels, got {levels!r}.")
+        ordered = tuple(np.asarray(level).item() for level in sorted(levels))
+        vars(self).update(levels=ordered, low=ordered[0], high=ordered[-1])
+
+    @property
+    def size(self) -> int:
+        return len(self.levels)
+
+    def _rung(self, index: int) -> float:
+        return self.levels[index]
+
+    def _index(self, shares: Tensor) -> Tensor:
+        return torch.bucketize(shares.contiguous(), ((self._ladder[1:] + self._ladder[:-1]) / 2).to(shares)).to(shares)
+
+    def _shares(self, index: Tensor) -> Tensor:
+        return self._ladder.to(index)[index.long()]
+
+    @cached_property
+    def _ladder(self) -> Tensor:
+        return torch.tensor([self.encode(level)[0] for level in self.levels], dtype=torch.float64, device="cpu")
 
 
 @dataclass(frozen=True, init=False)
 class Categorical:
-    """One of the given levels, which have no order. Each gets a column of its own."""
+    """One of the given levels, which have no order. Each gets a column of its own.
+
+    ``descriptors`` has a row of numbers for each level, so that a level borrows from those with similar ones. It is a
+    DataFrame or a dict that is indexed by the levels, or a list of rows in their order.
+    """
 
     levels: tuple[Hashable, ...]
+    descriptors: tuple[tuple[float, ...], ...] | None
 
-    def __init__(self, levels: Sequence[Hashable]) -> None:
+    def __init__(self, levels: Sequence[Hashable], descriptors: Any = None) -> None:
         if isinstance(levels, str | set | frozenset) or len(levels) == 0 or len(set(levels)) != len(levels):
             raise ValueError(f"Categorical needs a list of distinct levels, got {levels!r}.")
-        object.__setattr__(self, "levels", tuple(levels))
+        vars(self).update(levels=tuple(levels), descriptors=_descriptors(tuple(levels), descriptors))
 
     @property
     def size(self) -> int:
@@ -133,7 +252,20 @@ class Categorical:
 
     @property
     def width(self) -> int:
-        return len(self.levels)
+        return self.size + self.features.shape[-1]
+
+    @cached_property
+    def features(self) -> np.ndarray:
+        """The descriptors that vary, each with the same spread, within [0, 1]: ``(size, k)``."""
+        table = np.array(self.descriptors or [()] * self.size, dtype=float)
+        table = table[:, np.ptp(table, axis=0) > 0]
+        if not table.size:
+            return table
+        table = (table - table.mean(0)) / table.std(0)
+        if table.shape[1] > _MOST_DESCRIPTORS:
+            left, sizes, _ = np.linalg.svd(table, full_matrices=False)
+            table = (left * sizes)[:, sizes > 1e-6 * sizes[0]][:, :_MOST_DESCRIPTORS]
+        return (table - table.min(0)) / np.ptp(table, axis=0).max()
 
     def check(self, value: Any) -> Hashable:
         if pd.isna(value) is True:  # a DataFrame may hold a level of None as NaN
@@ -142,90 +274,93 @@ class Categorical:
             raise ValueError(f"{value!r} is not one of {list(self.levels)}")
         return self.levels[self.levels.index(value)]
 
+    def encode(self, value: Hashable) -> list[float]:
+        return self._rows[value]
+
     def decode(self, columns: list[float]) -> Hashable:
-        return self.levels[columns.index(max(columns))]
+        return self.levels[columns.index(max(columns[: self.size]))]
 
     def from_unit(self, uniform: Tensor) -> Tensor:
         return self.alternatives(uniform)[(uniform * self.size).long().clamp(max=self.size - 1)]
 
-    def alternatives(self, columns: Tensor) -> Tensor:
-        return torch.eye(self.size, dtype=columns.dtype, device=columns.device)
-
-
-Parameter = Real | Integer | Categorical
-
-
-class Space:
-    """Converts between rows, which map names to values, and float64 points on the CPU."""
-
-    def __init__(self, parameters: Mapping[str, Parameter]) -> None:
-        for name, parameter in parameters.items():
-            if not isinstance(parameter, Parameter):
-                raise ValueError(f"{name!r} is {parameter!r}; give a phidro.Real, Integer or Categorical.")
-        self.parameters = dict(parameters)
-        edges = [0, *accumulate(parameter.width for parameter in parameters.values())]
-        self.spans = {name: slice(*edges[i : i + 2]) for i, name in enumerate(parameters)}
-        self.width = edges[-1]
-        self.size = math.prod(parameter.size for parameter in parameters.values())
-        continuous = [self.spans[name].start for name, each in parameters.items() if isinstance(each, Real)]
-        self.discrete_columns = [column for column in range(self.width) if column not in continuous]
-
-    def check(self, row: Mapping[str, Any]) -> Row:
-        """Return this space's part of a row, in plain form, or say which value is wrong."""
-        checked = {}
-        for name, parameter in self.parameters.items():
-            if name not in row:
-                raise ValueError(f"{name!r} is missing")
-            try:
-                checked[name] = parameter.check(row[name])
-            except ValueError as error:
-                raise ValueError(f"{name!r}: {error}") from None
-        return checked
-
-    def check_known(self, row: Mapping[str, Any]) -> Row:
-        """Return the same for those values that the row has. ``None`` is a value only where it is a level."""
-        told = {name: kind for name, kind in self.parameters.items() if name in row}
-        return Space({name: kind for name, kind in told.items() if _is_value(row[name], kind)}).check(row)
-
-    def covers(self, row: Row) -> bool:
-        """Return whether a checked row has all of this space's values."""
-        return self.parameters.keys() <= row.keys()
-
-    def columns(self, name: str, levels: Sequence[Hashable]) -> list[int]:
-        """Return the column of each of some levels of a categorical parameter."""
-        columns = dict(zip(getattr(self.parameters[name], "levels", ()), count(self.spans[name].start), strict=False))
-        return [columns[level] for level in levels]
-
-    def encode(self, rows: Sequence[Mapping[str, Any]]) -> Tensor:
-        """Return checked rows as points, ``(len(rows), width)``."""
-        points = np.zeros((len(rows), self.width))
-        for name, kind in self.parameters.items():
-            values = [row[name] for row in rows]
-            if isinstance(kind, Categorical):
-                points[range(len(rows)), self.columns(name, values)] = 1
-            else:
-                points[:, self.spans[name].start] = [kind.encode(value)[0] for value in values]
-        return torch.from_numpy(points)
-
-    def decode(self, points: Tensor) -> list[Row]:
-        """Return points as rows."""
-        kinds = self.parameters.items()
-        return [{name: kind.decode(point[self.spans[name]]) for name, kind in kinds} for point in points.tolist()]
-
-    def from_unit(self, uniform: Tensor) -> Tensor:
-        """Turn uniform numbers, one column per parameter, into points."""
-        kinds = self.parameters.values()
-        return torch.cat([kind.from_unit(column) for kind, column in zip(kinds, uniform.T, strict=True)], -1)
-
-    def sample(self, n: int, seed: int) -> Tensor:
-        """Return the first n points of a scrambled Sobol sequence."""
-        return self.from_unit(SobolEngine(len(self.parameters), scramble=True, seed=seed).draw(n, dtype=torch.float64))
+    def snap(self, columns: Tensor) -> Tensor:
+        return self.alternatives(columns)[columns[..., : self.size].argmax(-1)]
 
     def grid(self) -> Tensor:
-        """Return every point of a space with no ``Real`` in it."""
-        axes = [(torch.arange(kind.size, dtype=torch.float64) + 0.5) / kind.size for kind in self.parameters.values()]
-        return self.from_unit(torch.cartesian_prod(*axes).reshape(-1, len(axes)))
+        return torch.from_numpy(np.c_[np.eye(self.size), self.features])
+
+    def alternatives(self, columns: Tensor) -> Tensor:
+        return self.grid().to(columns)
+
+    @cached_property
+    def _rows(self) -> dict[Hashable, Any]:
+        return dict(zip(self.levels, self.grid().numpy(), strict=True))
 
 
-def _is_value(cell: Any, kind: Parameter) -> bool:
-    return not is_blank(cell) or (isinstance(cell, str | None) and cell in getattr(kind, "levels", ()))
+def _descriptors(levels: tuple[Hashable, ...], table: Any) -> tuple[tuple[float, ...], ...] | None:
+    if table is None:
+        return None
+    if isinstance(table, pd.DataFrame | pd.Series):
+        if not table.index.is_unique:
+            raise ValueError(f"The descriptors have two rows for {table.index[table.index.duplicated()][0]!r}.")
+        in_order = isinstance(table.index, pd.RangeIndex) and not set(levels) <= set(table.index)
+        table = table.to_numpy() if in_order else dict(zip(table.index, table.to_numpy(), strict=True))
+    if isinstance(table, Mapping):
+        if missing := [level for level in levels if level not in table]:
+            raise ValueError(f"The descriptors have no row for the level {missing[0]!r}.")
+        table = [table[level] for level in levels]
+    rows = [np.atleast_1d(np.asarray(row, dtype=object)) for row in table]
+    if len(rows) != len(levels) or len({row.shape for row in rows}) > 1:
+        raise ValueError(f"The descriptors need {len(levels)} rows, one for each level, all of one length.")
+    try:
+        return tuple(tuple(map(as_number, row)) for row in rows)
+    except ValueError as error:
+        raise ValueError(f"Among the descriptors, {error}; index a table by its levels.") from None
+
+
+Parameter = Real | Integer | Ordinal | Categorical
+
+
+@dataclass(frozen=True)
+class Held:
+    """A parameter that keeps its columns, but may take one value only."""
+
+    kind: Parameter
+    value: Any
+    size: ClassVar[int] = 1
+
+    @property
+    def width(self) -> int:
+        return self.kind.width
+
+    def check(self, value: Any) -> Any:
+        return self.kind.check(value)
+
+    def encode(self, value: Any) -> list[float]:
+        return self.kind.encode(value)
+
+    def decode(self, columns: list[float]) -> Any:
+        return self.value
+
+    def from_unit(self, uniform: Tensor) -> Tensor:
+        return self.grid().expand(len(uniform), -1)
+
+    def snap(self, columns: Tensor) -> Tensor:
+        return self.grid()[0].to(columns).expand_as(columns)
+
+    def grid(self) -> Tensor:
+        return torch.tensor(np.array([self.encode(self.value)]), dtype=torch.float64)
+
+    def alternatives(self, columns: Tensor) -> Tensor:
+        return self.grid().to(columns)
+
+
+def allowed(kind: Parameter, value: Any) -> Any:
+    """Return a value in its plain form, or say why it could not be suggested."""
+    value = kind.check(value)
+    if isinstance(kind, Categorical):
+        return value
+    nearest = kind.decode(kind.encode(value))
+    if not math.isclose(nearest, value, rel_tol=1e-9, abs_tol=1e-12 * (kind.high - kind.low)):
+        raise ValueError(f"{value:g} is not allowed; the nearest value that is allowed is {nearest:g}")
+    return value if kind.size == math.inf else nearest

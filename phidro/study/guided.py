@@ -1,24 +1,23 @@
 """The rules that follow a model: by a method's own parts, by the bound, and by the bound and a look-ahead in turn."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from phidro.acquisition.analytic import BETA, average_bound
+from phidro.acquisition.analytic import BETA
 from phidro.acquisition.lookahead import Contest, contenders, context_scores, information
 from phidro.ambiguity import AmbiguitySet
 from phidro.gp import ContextGP
 from phidro.kernels import largest_differences
-from phidro.memory import map_blocks
 from phidro.space import Score
 from phidro.study.belief import Belief
 from phidro.study.history import ROUNDING
-from phidro.study.recommendation import APART
-from phidro.study.rules import Pick, Unfinished
+from phidro.study.rules import APART, Pick, Unfinished
+from phidro.study.tradeoffs import Combined
 
 # One result seldom unseats a leader, though a few together would. So each is scored as if it were this many alike.
 _HORIZON = 9
@@ -34,7 +33,7 @@ class Guided:
 
     @property
     def repeats(self) -> bool:
-        return self.belief.domain.space.size < torch.inf  # beside a real value there is always another
+        return self.belief.domain.is_finite  # beside a real value there is always another
 
     @classmethod
     def after(cls, unfinished: Sequence[Unfinished], belief: Belief) -> Self:
@@ -46,14 +45,16 @@ class Guided:
         return rule
 
     @cached_property
+    def gps(self) -> list[ContextGP]:
+        return self.belief.gps(self.ambiguity.contexts)
+
+    @property
     def gp(self) -> ContextGP:
-        return self.belief.gp(self.ambiguity.contexts)
+        """That of the first goal."""
+        return self.gps[0]
 
     def rank(self, crowded: list[Tensor]) -> Tensor:
-        score = self._decision_score()
-        if self.repeats and crowded:
-            score = _with_repeats_costing(score, torch.stack(crowded), self.belief.results.decisions[-256:])
-        candidates = self.belief.rank(score, exploring=True)
+        candidates = self._placed(self._ranked(crowded))
         if self.repeats or not crowded:
             return candidates
         near = largest_differences(candidates, torch.stack(crowded)).amin(-1) <= 2 * ROUNDING  # once rounded
@@ -78,20 +79,67 @@ class Guided:
             context = int(self.context_scores(x).where(ball.reachable, -torch.inf).argmax())
         return replace(self, belief=self.belief.fantasize(torch.cat([x, ball.contexts[context]])[None]))
 
+    def _ranked(self, crowded: list[Tensor]) -> Tensor:
+        score = self._decision_score()
+        if self.repeats and crowded:
+            score = _with_repeats_costing(score, torch.stack(crowded), self.belief.results.decisions[-256:])
+        return self.belief.rank(score, exploring=True)
+
+    def _placed(self, decisions: Tensor) -> Tensor:
+        return decisions
+
     def _decision_score(self) -> Score:
         acquisition = self.belief.method.acquisition
         assert acquisition is not None
-        return self.belief.score(acquisition(self.belief.model, self.ambiguity))
+        return self.belief.score(acquisition(self.belief.models[0], self.ambiguity))
 
     def _context_scores(self, x: Tensor) -> Tensor:
-        return self.belief.method.context(self.belief.model, self.belief.ball, x)
+        return self.belief.method.context(self.belief.models[0], self.belief.ball, x)
 
 
 class Bounded(Guided):
-    """The default where the environment sets the contexts: x by the bound on its average."""
+    """The default, unless it looks ahead: x by the bound on its average, among those that could meet the limits.
+
+    Several goals are weighed differently for each experiment.
+    """
+
+    def information(self, pick: Pick) -> float:
+        return float(self._information(pick.x, pick.x[None], self.belief.ball.contexts[pick.context, None]))
 
     def _decision_score(self) -> Score:
-        return self._in_blocks(partial(average_bound, self.gp, self.ambiguity, beta=self._beta))
+        return self._combined(self._beta)
+
+    def _combined(self, beta: float) -> Combined:
+        belief, balls, turn = self.belief, [self.ambiguity] * len(self.belief.aims), len(self.belief.points) % 31
+        tradeoff = belief.tradeoffs(self.gps, balls, turn + 1)[-1] if belief.n_goals > 1 else None
+        return Combined(belief.aims, balls, self.gps, tradeoff, beta, caution=-(beta**0.5))
+
+    def _placed(self, decisions: Tensor) -> Tensor:
+        """With input noise a decision's worth rests on the settings around it, so the most telling one is run."""
+        if (noise := self.belief.noise) is None:
+            return decisions
+        settings = self.belief.domain.nearest(noise.around(decisions[0]))
+        ball, failures = self.belief.ball, self.belief.failures
+        gains = self._information(decisions[0], settings, ball.contexts[self._options]) @ ball.weights[self._options]
+        gains = gains if failures is None else gains * failures.is_safe(settings)
+        return torch.cat([settings[gains.argsort(descending=True, stable=True)], decisions])
+
+    @torch.no_grad()
+    def _information(self, x: Tensor, settings: Tensor, contexts: Tensor) -> Tensor:
+        """Return how far an experiment at each setting in each context would lower the variances of the values of x."""
+        contests = [Contest.of(gp, self.ambiguity, x[None], maximize) for gp, maximize in self._doubts(x)]
+        return torch.stack([contest.shifts(settings, contexts)[0].square() for contest in contests]).sum(0)
+
+    def _doubts(self, x: Tensor) -> list[tuple[ContextGP, bool]]:
+        """Return each GP and direction that matters at x. A target has both, and a limit that is sure to hold none."""
+        doubts = []
+        for aim in self.belief.aims:
+            gp, sure = self.gps[aim.model], False
+            if aim.wish.is_limit:
+                value, margin = aim.estimate(gp, self.ambiguity, x[None], _DOUBTING)
+                sure = bool(value - margin > aim.floor)
+            doubts += [(gp, up) for up in ([] if sure else [aim.sign > 0] if aim.target is None else [True, False])]
+        return doubts
 
     @property
     def _beta(self) -> float:
@@ -104,10 +152,11 @@ class Bounded(Guided):
         return self._of_options(self._about(x)[0])
 
     def _about(self, x: Tensor) -> tuple[Tensor, bool]:
-        return context_scores(self.gp, self.ambiguity, x, self.belief.ball.contexts[self._options])
-
-    def _in_blocks(self, score: Callable[[Tensor], Tensor]) -> Score:
-        return Score(lambda X: map_blocks(score, X[:, 0], self.gp.block_size))
+        contexts = self.belief.ball.contexts[self._options]
+        scores, overlooked = zip(
+            *(context_scores(gp, self.ambiguity, x, contexts, up) for gp, up in self._doubts(x)), strict=True
+        )
+        return torch.stack(scores).sum(0), any(overlooked)
 
     @cached_property
     def _options(self) -> Tensor:
@@ -120,7 +169,9 @@ class Bounded(Guided):
 
 
 class LookAhead(Bounded):
-    """The default where contexts are chosen. Every other experiment is the (x, c) that best tells the leaders apart.
+    """The default for one goal where contexts are chosen.
+
+    Every other experiment is the (x, c) that best tells the leaders apart.
 
     The bound's turns find new contenders, which a look-ahead among the known ones would miss. A turn on which the
     bound offers only the leader again would say little about where its peak lies, so that goes to the look-ahead too,
@@ -131,7 +182,7 @@ class LookAhead(Bounded):
 
     def rank(self, crowded: list[Tensor]) -> Tensor:
         if not self._looks_ahead:
-            return self._hopefuls
+            return self._placed(self._hopefuls)
         decisions = self._contest.decisions[: self.gp.n_experiments // len(self._options)]
         gains = self._gains(decisions)
         if self.belief.failures is not None:
@@ -156,11 +207,11 @@ class LookAhead(Bounded):
 
     @cached_property
     def _hopefuls(self) -> Tensor:
-        return super().rank([])
+        return self._ranked([])
 
     @cached_property
     def _contest(self) -> Contest:
-        plain = self._in_blocks(lambda x: self.ambiguity.worst_case(self.gp.typical(x)).value)
+        plain = self._combined(beta=0)
         value, failures = self.belief.cautious(plain, plain, exploring=False), self.belief.failures
         decisions = contenders(self.belief.domain, self._hopefuls, value)
         if failures is None:

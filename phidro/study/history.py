@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from itertools import islice
@@ -15,7 +15,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from phidro.space import Row, Space
-from phidro.space.parameters import Categorical, Parameter, Real, as_number, is_blank
+from phidro.space.parameters import Categorical, Integer, Parameter, Real, as_number, is_blank
 
 Rows = pd.DataFrame | Iterable[Mapping[str, Any]] | Mapping[str, Any]
 
@@ -25,41 +25,49 @@ ROUNDING = 0.01  # a real value within this share of its range from a planned on
 
 
 class Ledger:
-    """Rows in the order told. The outcome is a number, ``FAILED``, or ``None`` while the experiment is pending.
+    """Rows in the order told. Each outcome is a number, ``FAILED`` or ``None``.
 
+    A row with any number is finished. Without one it has failed if any outcome has, and is pending otherwise.
     Only a finished row is sure to have every context. Those of a pending row are part of the plan if they are
     ``chosen``, and otherwise a forecast.
     """
 
-    def __init__(self, decisions: Space, contexts: Space, outcome: str, chosen: bool) -> None:
-        self.decisions, self.contexts, self.outcome = decisions, contexts, outcome
+    def __init__(self, decisions: Space, contexts: Space, outcomes: Sequence[str], chosen: bool) -> None:
+        self.decisions, self.contexts, self.outcomes = decisions, contexts, list(outcomes)
         self.kinds = decisions.parameters | contexts.parameters
         self.planned = self.kinds if chosen else decisions.parameters
         self.rows: list[Row] = []
 
+    def state(self, row: Row) -> str:
+        values = [row[name] for name in self.outcomes]
+        return "finished" if float in map(type, values) else FAILED if FAILED in values else "pending"
+
     @property
     def finished(self) -> list[Row]:
-        return [row for row in self.rows if isinstance(row[self.outcome], float)]
+        return [row for row in self.rows if self.state(row) == "finished"]
 
     @property
     def pending(self) -> list[Row]:
-        return [row for row in self.rows if row[self.outcome] is None]
+        return [row for row in self.rows if self.state(row) == "pending"]
 
     @property
     def failed(self) -> list[Row]:
-        return [row for row in self.rows if row[self.outcome] == FAILED]
+        return [row for row in self.rows if self.state(row) == FAILED]
 
     @property
     def ended(self) -> list[Row]:
         """The finished rows and the failed ones."""
-        return [row for row in self.rows if row[self.outcome] is not None]
+        return [row for row in self.rows if self.state(row) != "pending"]
 
-    @property
-    def is_flat(self) -> bool:
-        """Whether the outcomes are constant, or so within each context, and say nothing about the decision."""
-        rows, by_context = self.finished, defaultdict(set)
+    def having(self, outcome: str) -> dict[int, Row]:
+        """Return the rows that have a number for an outcome, by their positions."""
+        return {position: row for position, row in enumerate(self.rows) if isinstance(row[outcome], float)}
+
+    def is_flat(self, outcome: str) -> bool:
+        """Return whether an outcome is constant, or so within each context, and says nothing about the decision."""
+        rows, by_context = self.having(outcome).values(), defaultdict(set)
         for row in rows:
-            by_context[tuple(map(row.get, self.contexts.parameters))].add(row[self.outcome])
+            by_context[tuple(map(row.get, self.contexts.parameters))].add(row[outcome])
         distinct = [*by_context.values()]
         return max(map(len, distinct)) == 1 and (2 * len(distinct) <= len(rows) or len(set.union(*distinct)) == 1)
 
@@ -106,43 +114,44 @@ class Ledger:
             name: pd.Series([row.get(name, math.nan) for row in self.rows], dtype=_dtype(kind))
             for name, kind in self.kinds.items()
         }
-        outcomes = [math.nan if row[self.outcome] is None else row[self.outcome] for row in self.rows]
-        return pd.DataFrame(columns | {self.outcome: pd.Series(outcomes, dtype=object if self.failed else float)})
+        for name in self.outcomes:
+            values = [math.nan if row[name] is None else row[name] for row in self.rows]
+            columns[name] = pd.Series(values, dtype=object if FAILED in values else float)
+        return pd.DataFrame(columns)
 
     def _labelled(self, told: Rows) -> Iterator[tuple[Any, Mapping[str, Any]]]:
         if not isinstance(told, pd.DataFrame):
             yield from enumerate(map(dict, [told] if isinstance(told, Mapping | pd.Series) else told))
             return
         names = list(told.columns)
-        for name in [*self.kinds, self.outcome]:
+        for name in [*self.kinds, *self.outcomes]:
             if names.count(name) > 1:
                 raise ValueError(f"The table has two columns named {name!r}. Nothing was recorded.")
         for label, *cells in told.itertuples(name=None):
             row = dict(zip(names, cells, strict=True))
-            if self.outcome in row:
-                row[self.outcome] = _outcome_of_cell(row[self.outcome])
-            yield label, row
+            yield label, row | {name: _outcome_of_cell(row[name]) for name in self.outcomes if name in row}
 
     def _check(self, row: Mapping[str, Any]) -> Row:
-        decision, name = self.decisions.check(row), self.outcome
+        decision, outcomes = self.decisions.check(row), dict[str, Any]()
         hint = f"give None if the experiment is pending, or {FAILED!r}"
-        if name not in row:
-            raise ValueError(f"{name!r} is missing; {hint}")
-        outcome = row[name]
-        if outcome is None or (isinstance(outcome, str) and outcome.strip().lower() == FAILED):
-            return decision | self.contexts.check_known(row) | {name: outcome and FAILED}
-        context = self.contexts.check(row)
-        try:
-            return decision | context | {name: as_number(outcome)}
-        except ValueError as error:
-            raise ValueError(f"{name!r}: {error}; {hint}") from None
+        if not any(name in row for name in self.outcomes):
+            raise ValueError(f"{' or '.join(map(repr, self.outcomes))} is missing; {hint}")
+        for name in self.outcomes:
+            value = row.get(name)
+            try:
+                failed = isinstance(value, str) and value.strip().lower() == FAILED
+                outcomes[name] = FAILED if failed else None if value is None else as_number(value)
+            except ValueError as error:
+                raise ValueError(f"{name!r}: {error}; {hint}") from None
+        finished = self.state(outcomes) == "finished"
+        return decision | (self.contexts.check(row) if finished else self.contexts.check_known(row)) | outcomes
 
     def _matches(self, rows: list[Row], allowed: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> dict[int, int]:
         """Pair as many results as can be with pending rows, and return the position of each one's.
 
         Among the rows that match, an exact one comes first, then the one whose forecast was best, then the nearest.
         """
-        waiting = np.array([row[self.outcome] is None for row in rows], dtype=bool)
+        waiting = np.array([self.state(row) == "pending" for row in rows], dtype=bool)
         plans, results = np.flatnonzero(waiting), np.flatnonzero(~waiting)
         matched = allowed(plans[:, None], results)
         results, matched = results[matched.any(0)], matched[:, matched.any(0)]
@@ -168,8 +177,8 @@ def _compare(kind: Parameter, name: str, plans: list[Row], results: list[Row]) -
         return np.array([number(row[name]) if name in row else math.nan for row in rows])
 
     gap = abs(numbers(plans)[:, None] - numbers(results))
-    near = ~(gap > (ROUNDING * (1 + 1e-9) if isinstance(kind, Real) else 0))
-    if isinstance(kind, Real) and kind.log:
+    near = ~(gap > (ROUNDING * (1 + 1e-9) if kind.size == math.inf else 1e-12))
+    if isinstance(kind, Real) and kind.log and kind.size == math.inf:
         planned = np.array([row.get(name, math.nan) for row in plans])[:, None]
         low, high = np.array([_rounded_from(row.get(name, 0.0)) for row in results]).T
         near |= (low <= planned) & (planned <= high)
@@ -184,7 +193,7 @@ def _rounded_from(number: float) -> tuple[float, float]:
 
 
 def _dtype(kind: Parameter) -> Any:
-    return object if isinstance(kind, Categorical) else float if isinstance(kind, Real) else "Int64"
+    return object if isinstance(kind, Categorical) else "Int64" if isinstance(kind, Integer) else float
 
 
 def _outcome_of_cell(cell: Any) -> Any:

@@ -1,31 +1,36 @@
 """The ask/tell loop."""
 
+import copy
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import partial
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
 import torch
-from torch import Tensor
+from torch.distributions import Distribution
 
-from phidro.ambiguity import AmbiguitySet, Ball, CoverDistribution, as_distance, as_radius_rule
+from phidro.ambiguity import Ball, CoverDistribution, as_distance, as_radius_rule
 from phidro.ambiguity.radius import RadiusRule, check_rule
 from phidro.divergences import Divergence
 from phidro.memory import usable
-from phidro.seeding import derive_seed, seeded
-from phidro.space import ConstrainedDomain, Domain, LinearConstraint, Parameter, Row, Space
-from phidro.study.belief import MOST_ROUGH_CONTEXTS, Belief, Results, inputs_of
-from phidro.study.failures import Failures
+from phidro.progress import counted, stage
+from phidro.space import Equipment, LinearConstraint, Parameter, Row, Space, Table
+from phidro.space.parameters import as_number
 from phidro.study.guided import Bounded, Guided, LookAhead
 from phidro.study.history import Ledger, Rows
+from phidro.study.knowledge import Knowledge
 from phidro.study.method import Method
-from phidro.study.recommendation import Adviser, Recommendation, Sweep
-from phidro.study.reference import GivenReference, ObservedReference, Reference, WeightedContexts
+from phidro.study.noise import InputNoise, error_name
+from phidro.study.outcomes import Outcome, as_outcomes, wishes_of
+from phidro.study.recommendation import Recommendation, Sweep
+from phidro.study.reference import GivenReference, ObservedReference, Reference
 from phidro.study.rules import Rule, SpaceFilling, Tallies, Unfinished, fill_batch, finished_cells
 
+Fixed = Mapping[str, Any] | None
+UNLIKELY = "No decision is likely to meet the limits"
 MAX_BATCH = 500
 
 
@@ -36,8 +41,8 @@ class Optimizer:
 
     Args:
         parameters: What you decide, by name.
-        contexts: What you do not control in use, by name.
-        outcome: The name of the measured result.
+        contexts: What you do not control in use, by name. With ``input_noise`` there need be none.
+        outcome: The name of the measured result, or an ``Outcome`` for each of several names.
         divergence: A name or a ``Divergence``, as for ``worst_case``; or ``"wasserstein"``, in which each range has
             length 1 and two levels are 1 apart.
         radius: How far the true distribution of the context may lie from the reference: a number, or a rule.
@@ -46,8 +51,11 @@ class Optimizer:
             a dict with one for each; or, from the contexts observed, ``None`` (all), ``SlidingWindow`` or
             ``KernelDensity``.
         choose_context: Whether ``ask`` picks the context too, as in a simulator or a lab. Needs a given reference.
-        maximize: Whether large outcomes are good.
+        maximize: Whether large outcomes are good, for a single one that has no goal of its own.
         constraints: Linear constraints that every suggested or recommended decision satisfies.
+        forbidden: Combinations of values that are never suggested or recommended, each a dict. A value may be a list.
+        candidates: The only decisions that are, as a DataFrame or a list of dicts.
+        input_noise: By parameter, the standard deviation of its error in later use. Experiments have none.
         n_initial: How many results it takes before the model guides. Until then suggestions are space-filling.
             By default two per parameter and context, and two more.
         n_contexts: About how many weighted contexts stand for a continuous reference.
@@ -60,7 +68,7 @@ class Optimizer:
         self,
         parameters: Mapping[str, Parameter],
         contexts: Mapping[str, Parameter],
-        outcome: str,
+        outcome: str | Mapping[str, Outcome],
         *,
         divergence: str | Divergence = "chi2",
         radius: float | str | RadiusRule,
@@ -69,16 +77,22 @@ class Optimizer:
         choose_context: bool = False,
         maximize: bool = True,
         constraints: Sequence[LinearConstraint] = (),
+        forbidden: Sequence[Mapping[str, Any]] = (),
+        candidates: Table | None = None,
+        input_noise: Mapping[str, float] | None = None,
         n_initial: int | None = None,
         n_contexts: int = 256,
         refit_every: int = 1,
         method: Method | None = None,
         device: torch.device | str = "cpu",
     ) -> None:
-        names = [*parameters, *contexts, outcome]
-        if not (parameters and contexts) or len(set(names)) < len(names):
-            raise ValueError(f"Give at least one parameter, one context and an outcome, all named apart; got {names}.")
-        n_initial = 2 * len(names) if n_initial is None else n_initial
+        outcomes, method = as_outcomes(outcome, maximize), method or Method()
+        names = [*parameters, *contexts, *outcomes, *map(error_name, input_noise or ())]
+        if not (parameters and (contexts or input_noise)) or len(set(names)) < len(names):
+            raise ValueError(
+                f"Give at least one parameter, one context or input_noise, and an outcome, all named apart; got {names}."
+            )
+        n_initial = 2 * (len(parameters) + len(contexts) + 1) if n_initial is None else n_initial
         counts = [("seed", seed, 0), ("n_initial", n_initial, 1), ("n_contexts", n_contexts, 1)]
         for name, count, least in [*counts, ("refit_every", refit_every, 1)]:
             if not (isinstance(count, Integral) and count >= least):
@@ -87,27 +101,37 @@ class Optimizer:
             if flag not in (True, False):
                 raise ValueError(f"{name} must be True or False, got {flag!r}.")
         observed = isinstance(reference, ObservedReference)
-        if choose_context and observed:
+        if choose_context and observed and contexts:
             raise ValueError(
                 "choose_context=True needs a reference list or distribution: contexts that the optimizer picked say "
                 "nothing about those that occur in use."
             )
-        self._decisions, self._contexts, self._outcome = Space(parameters), Space(contexts), outcome
-        self._domain = ConstrainedDomain(self._decisions, constraints) if constraints else Domain(self._decisions)
-        self._divergence, self._radius = as_distance(divergence), as_radius_rule(radius)
-        check_rule(self._radius, self._divergence)
-        self._reference = Reference(reference, self._contexts, n_contexts, int(seed))
-        if observed and isinstance(self._radius, CoverDistribution) and self._contexts.size == math.inf:
+        _check_method(method, outcomes, bool(input_noise))
+        decisions, space = Space(parameters), Space(contexts)
+        equipment, rule = Equipment(decisions, constraints, forbidden, candidates), as_radius_rule(radius)
+        check_rule(rule, distance := as_distance(divergence))
+        if observed and isinstance(rule, CoverDistribution) and space.size == math.inf:
             raise ValueError(
                 "No ball around observed values of a Real context can cover its distribution; use radius='decay:2.71', "
                 "'value:LEVEL' or a constant."
             )
-        self._seed, self._choose_context, self._device = int(seed), choose_context, usable(device)
-        self._n_initial, self._method = n_initial, method or Method()
-        self._maximize, self._refit_every = maximize, refit_every
-        self._history = Ledger(self._decisions, self._contexts, outcome, choose_context)
-        self._kept: list[tuple[list[Row], Results]] = []  # the latest results, and those that they were fitted on
-        if not observed:
+        self._choose_context, self._n_initial = choose_context and bool(contexts), n_initial
+        self._history = Ledger(decisions, space, list(outcomes), self._choose_context)
+        self._knowledge = Knowledge(
+            ledger=self._history,
+            outcomes=outcomes,
+            equipment=equipment,
+            reference=Reference(reference, space, max(n_contexts // (4 if input_noise else 1), 1), int(seed)),
+            divergence=distance,
+            rule=rule,
+            noise=InputNoise(input_noise, decisions) if input_noise else None,
+            method=method,
+            refit_every=refit_every,
+            seed=int(seed),
+            device=usable(device),
+            domain=equipment.domain({}),
+        )
+        if not (observed and contexts):
             _ = self.radius  # a rule that does not suit the reference says so before any experiment is run
 
     @property
@@ -117,28 +141,33 @@ class Optimizer:
 
     @property
     def outcome(self) -> str:
-        """The name of the measured result."""
-        return self._outcome
+        """The name of the measured result or, of several, that of the first goal."""
+        return self._knowledge.wishes[0].outcome
+
+    @property
+    def outcomes(self) -> dict[str, Outcome]:
+        """Every outcome, by name."""
+        return dict(self._knowledge.outcomes)
 
     @property
     def maximize(self) -> bool:
-        """Whether large outcomes are good."""
-        return self._maximize
+        """Whether a large ``value`` is good."""
+        return self._knowledge.wishes[0].kind == "maximize"
 
     @property
     def parameters(self) -> dict[str, Parameter]:
         """The kind of each parameter, by name."""
-        return dict(self._decisions.parameters)
+        return dict(self._history.decisions.parameters)
 
     @property
     def contexts(self) -> dict[str, Parameter]:
         """The kind of each context, by name."""
-        return dict(self._contexts.parameters)
+        return dict(self._history.contexts.parameters)
 
     @property
     def radius(self) -> float:
         """The radius as of now, which a rule may change as rows arrive."""
-        return self._ball(spare=0)[0].radius
+        return self._knowledge.ball(spare=0)[0].radius
 
     def tell(self, rows: Rows) -> None:
         """Add experiments, as dicts or a DataFrame, with every parameter, every context and the outcome.
@@ -146,145 +175,181 @@ class Optimizer:
         An outcome of ``None``, or an empty cell of a DataFrame, marks a pending experiment, and ``"failed"`` a failed
         one; these may lack contexts. Within one call, every row is its own experiment. A result takes the place of a
         pending row from an earlier call whose parameters, and contexts if these are chosen, it matches up to rounding.
-        If any row is wrong, none is kept.
+        Of several outcomes, a row may lack some. If any row is wrong, none is kept.
         """
         self._history.add(rows)
 
-    def ask(self, n: int = 1) -> list[Row]:
-        """Return n experiments to run next: their parameters, and their contexts if these are chosen.
+    def ask(self, n: int = 1, fixed: Fixed = None) -> list[Row]:
+        """Return n experiments to run next: their parameters, and their contexts if these are chosen or fixed.
 
         Asking changes nothing. Tell the experiments that you start as pending, and later suggestions allow for them.
+        ``fixed`` has values for parameters that are to be held, and for contexts that are known beforehand.
         """
         if not (isinstance(n, Integral) and 1 <= n <= MAX_BATCH):
             raise ValueError(f"n must be a whole number from 1 to {MAX_BATCH}, got {n!r}.")
-        with self._seeded(self._history.rows):
-            history, method, chosen = self._history, self._method, self._choose_context
-            initial, ball, contexts = len(history.finished) < self._n_initial, None, []
-            at_random, unfinished = not initial and method.acquisition is None, Unfinished.among(history, self._device)
+        knowledge, history, chosen = self._knowledge.holding(fixed), self._history, self._choose_context
+        with knowledge.seeded(history.rows):
+            method, wishes, ball, contexts = knowledge.method, knowledge.wishes, None, []
+            initial = len(history.finished) < self._n_initial or not all(map(history.having, knowledge.modelled))
+            at_random = not initial and method.acquisition is None
+            unfinished = Unfinished.among(history, knowledge.device)
             if chosen or not (initial or at_random):
                 spare = (n if chosen else 1) if method._sees_untried_levels_alike else None
-                ball, reference = self._ball(None, spare, history.rows)
-                contexts = reference.rows
+                ball, reference = knowledge.ball(None, spare, history.rows)
+                contexts = self._printable(reference.rows, knowledge) if chosen else reference.rows
             if at_random:
-                rule: Rule = SpaceFilling(self._domain.random(16 * n + 256), ball, None)
-            elif initial or ball is None or history.is_flat:  # a model of flat outcomes would only visit the edges
-                rule = self._space_filling(n, ball, contexts, initial)
+                rule: Rule = SpaceFilling(knowledge.domain.random(16 * n + 256), ball, None)
+            elif initial or ball is None or all(history.is_flat(wish.outcome) for wish in wishes if not wish.is_limit):
+                rule = self._space_filling(knowledge, n, ball, contexts, initial)  # a flat model would visit the edges
             else:
-                kind = Guided if not method._has_default_rule else LookAhead if chosen else Bounded
-                rule = kind.after(unfinished, self._belief(ball))
+                plain = len(wishes) == 1 and wishes[0].kind != "target"
+                kind = Guided if not method._has_default_rule else LookAhead if chosen and plain else Bounded
+                rule = kind.after(unfinished, knowledge.belief(ball))
             options, exact_only = ball if chosen else None, isinstance(rule, Guided) and not method._has_default_rule
-            finished = finished_cells(history, options, exact_only) if options and not at_random else {}
+            finished = finished_cells(history, contexts, exact_only) if options and not at_random else {}
             picks = fill_batch(n, rule, unfinished, finished, options)
-        return [self._decisions.decode(x[None])[0] | ({} if c is None else contexts[c]) for x, c in picks]
+        return [knowledge.domain.decode(x) | (knowledge.known if c is None else contexts[c]) for x, c in picks]
 
-    def recommend(self, radius: float | None = None) -> Recommendation:
-        """Return the decision with the best ``value`` among those likely to work. It need not have been tried.
+    def recommend(
+        self,
+        radius: float | None = None,
+        *,
+        fixed: Fixed = None,
+        at_least: float | None = None,
+        at_most: float | None = None,
+    ) -> Recommendation:
+        """Return the decision with the best ``value`` among those likely to work and to meet the limits.
 
-        ``radius`` stands in for the study's own; 0 gives the decision that is best on average.
+        It need not have been tried. If none is likely to meet the limits, it is the likeliest, with a warning.
+
+        Args:
+            radius: Stands in for the study's own; 0 gives the decision that is best on average.
+            fixed: As for ``ask``.
+            at_least: In place of a radius, a value to keep. The decision that keeps it out to the largest radius is
+                returned, with that ``radius``. Limits keep the study's radius.
+            at_most: The same where a small value is good.
         """
-        with self._advised(radius) as adviser:
-            x = adviser.best()
-            return adviser.assess(x, self._decisions.decode(x[None])[0], partial(self._ball, radius))
+        knowledge = self._with_one_goal().holding(fixed)
+        wanted, wrong = (at_least, at_most) if self.maximize else (at_most, at_least)
+        if wrong is not None or not (wanted is None or radius is None):
+            raise ValueError(
+                f"Give either radius or {'at_least' if self.maximize else 'at_most'}, for {self.outcome!r}."
+            )
+        with knowledge.advised(radius) as (adviser, reference):
+            stage("Searching for the best decision")
+            if wanted is None:
+                x = adviser.best()
+            else:
+                least = adviser.belief.aims[0].of_units(as_number(wanted))
+                x, reach = adviser.satisficing(least, knowledge.divergence.largest_radius)
+                adviser = adviser.at(reach or 0.0)
+            choice = knowledge.assessor(adviser, reference).assess(knowledge.domain.decode(x))
+        if wanted is not None and reach is None:
+            raise ValueError(
+                f"No decision is expected to reach {wanted:g} even at radius 0; the best has {choice.value:.4g}."
+            )
+        return _checked([choice])[0]
 
-    def assess(self, decision: Mapping[str, Any]) -> Recommendation:
+    def frontier(self, radius: float | None = None, *, fixed: Fixed = None) -> list[Recommendation]:
+        """Return up to 24 decisions that no other beats on every goal, from the best on the first goal down.
+
+        They are likely to meet the limits, as for ``recommend``. With one goal there is one.
+        """
+        knowledge = self._knowledge.holding(fixed)
+        with knowledge.advised(radius) as (adviser, reference):
+            decisions = adviser.frontier() if adviser.belief.n_goals > 1 else adviser.best()[None]
+            assessor, rows = knowledge.assessor(adviser, reference), list(map(knowledge.domain.decode, decisions))
+            choices = [assessor.assess(row) for row in counted(rows, "Assessing decision")]
+        return _checked(choices)
+
+    def assess(self, decision: Mapping[str, Any], *, fixed: Fixed = None) -> Recommendation:
         """Return the figures that ``recommend`` gives for its own choice, for any decision."""
-        row = self._decisions.check(decision)
-        with self._advised() as adviser:
-            return adviser.assess(self._encode([row])[0], row, self._ball)
+        row, knowledge = self._history.decisions.check(decision), self._knowledge.holding(fixed)
+        with knowledge.advised() as (adviser, reference):
+            return knowledge.assessor(adviser, reference).assess(row)
 
     def sweep(
-        self, decisions: Sequence[Mapping[str, Any]] | None = None, radii: Sequence[float] | None = None
+        self,
+        decisions: Sequence[Mapping[str, Any]] | None = None,
+        radii: Sequence[float] | None = None,
+        *,
+        fixed: Fixed = None,
     ) -> Sweep:
-        """Return the worst case of each decision at each radius.
+        """Return the worst case of each decision at each radius, for the first goal.
 
         Args:
             decisions: By default the leading ones: the recommended decision first, then those that win at other radii.
             radii: By default from 0 to three times the study's radius, or to 1 if that is more. For cvar, to 1.
+            fixed: As for ``ask``.
         """
-        with self._advised() as adviser:
-            if radii is None:
-                widest = 3 * self.radius if 1 < 3 * self.radius < math.inf else 1
-                widest = min(widest, self._divergence.largest_radius)
-                radii = [widest * (step / 120) ** 2 for step in range(121)]
+        knowledge, space = self._knowledge.holding(fixed), self._history.decisions
+        with knowledge.advised() as (adviser, _):
+            radii = self._radii(120) if radii is None else radii
             if decisions is None:
-                decisions = self._decisions.decode(adviser.leaders(radii[:: max(len(radii) // 6, 1)]))
-            rows = [self._decisions.check(decision) for decision in decisions]
+                decisions = list(map(knowledge.domain.decode, adviser.leaders(radii[:: max(len(radii) // 6, 1)])))
+            rows = [space.check(decision) for decision in decisions]
             if not (rows and len(radii)):
                 raise ValueError("Give at least one decision and one radius.")
-            values = adviser.belief.results.in_units(adviser.worst_cases(self._encode(rows), radii))
-            return Sweep(rows, list(radii), values.tolist())
+            values = adviser.worst_cases(space.encode(rows).to(knowledge.device), radii)
+            return Sweep(rows, list(radii), adviser.belief.aims[0].in_units(values).tolist())
 
-    def _recommended(self) -> Row:
-        """Return the parameters of ``recommend`` without their assessment."""
-        with self._advised() as adviser:
-            return self._decisions.decode(adviser.best()[None])[0]
-
-    def _screen_results(self) -> list[float]:
-        """Return a quick worst case of each finished row's decision, from the most probable model alone."""
-        with self._advised() as adviser:
-            results = adviser.belief.results
-            return results.in_units(adviser.screen().at(results.decisions)).tolist()
-
-    @contextmanager
-    def _seeded(self, rows: list[Row]) -> Iterator[None]:
-        with seeded(derive_seed(self._seed, len(rows)), self._device), torch.inference_mode(False):  # for gradients
-            yield
-
-    def _encode(self, rows: list[Row]) -> Tensor:
-        return self._decisions.encode(rows).to(self._device)
-
-    def _space_filling(self, n: int, ball: Ball | None, contexts: list[Row], initial: bool) -> SpaceFilling:
-        rows = self._history.rows
-        points = SpaceFilling.sequence(self._domain, self._decisions.encode(rows), n, self._seed, initial)
-        if ball and not initial and (failures := self._belief(ball).failures):
-            points = failures.safe_first(points)
-        return SpaceFilling(points, ball, Tallies.of(self.contexts, contexts, rows, self._device) if ball else None)
-
-    def _results(self, rows: list[Row], few_contexts: bool) -> Results:
-        """The hyperparameters come from the first k * floor(n / k) of n rows, whenever ``ask`` was called before."""
-        if kept := [
-            results for its_rows, results in self._kept if its_rows == rows and results.few_contexts == few_contexts
-        ]:
-            return kept[0]
-        first = rows[: len(rows) // self._refit_every * self._refit_every or None]
-        earlier = self._results(first, few_contexts) if len(first) < len(rows) else None
-        points = self._history.points(rows).to(self._device)
-        inputs = inputs_of(self._decisions, self._contexts)
-        outcomes = points.new_tensor([row[self._outcome] for row in rows])
-        results = Results(self._method, inputs, points, outcomes, self._maximize, self._seed, earlier, few_contexts)
-        self._kept = [(rows, results), *([(first, earlier)] if earlier else [])]
-        return results
-
-    def _belief(self, ball: AmbiguitySet) -> Belief:
-        history, results = (
-            self._history,
-            self._results(self._history.finished, len(ball.contexts) <= MOST_ROUGH_CONTEXTS),
+    def _radii(self, steps: int) -> list[float]:
+        widest = min(
+            3 * self.radius if 1 < 3 * self.radius < math.inf else 1, self._knowledge.divergence.largest_radius
         )
-        failures = Failures.fit(results.inputs, results.points, history, ball) if history.failed else None
-        return Belief(self._domain, results, ball, failures)
+        return [widest * (step / steps) ** 2 for step in range(steps + 1)]
 
-    @contextmanager
-    def _advised(self, radius: float | None = None) -> Iterator[Adviser]:
-        """Nothing within depends on the pending rows."""
-        if not (rows := self._history.finished):
-            raise ValueError("There is nothing to recommend from yet; at least one experiment must have an outcome.")
-        with self._seeded(rows):
-            alike = self._method._sees_untried_levels_alike and self._method._has_default_model
-            ball, reference = self._ball(radius, spare=1 if alike else None)
-            yield Adviser(self._belief(ball), self._history, reference)
+    def _recommended(self, radius: float | None = None, fixed: Fixed = None) -> Row:
+        """Return the parameters of ``recommend`` without their assessment."""
+        with (knowledge := self._with_one_goal().holding(fixed)).advised(radius) as (adviser, _):
+            return knowledge.domain.decode(adviser.best())
 
-    def _ball(
-        self, radius: float | None = None, spare: int | None = None, tried: list[Row] | None = None
-    ) -> tuple[Ball, WeightedContexts]:
-        """Return the study's ball, and its contexts in plain form. Pending rows have no part in the reference.
+    def _fork(self, rows: list[Row] | None = None) -> Self:
+        """Return a twin, with these rows or others, whose fits are not kept here."""
+        twin = copy.copy(self)
+        twin._history = copy.copy(self._history)
+        twin._history.rows = list(self._history.rows if rows is None else rows)
+        twin._knowledge = replace(self._knowledge, ledger=twin._history, kept=dict(self._knowledge.kept))
+        return twin
 
-        Of the levels that neither it nor a ``tried`` row has, only ``spare`` are added, if that is given.
-        """
-        history, ended, space = self._history, self._history.ended, self._contexts
-        reference = self._reference.after(ended).for_adversary(self._divergence, space)
-        reference, count = reference.with_missing_levels(space, tried or ended, spare)
-        if radius is None:
-            possible = space.size if reference.samples and space.size < math.inf else count
-            step = max(len(history.finished), 1)
-            radius = self._radius(self._divergence, step=step, samples=reference.samples, contexts=int(possible))
-        return reference.ball(space, self._divergence, radius, self._device), reference
+    def _with_one_goal(self) -> Knowledge:
+        if len(goals := [wish.outcome for wish in self._knowledge.wishes if not wish.is_limit]) > 1:
+            raise ValueError(f"There are goals for {goals}, so no one decision is best; call frontier().")
+        return self._knowledge
+
+    def _printable(self, contexts: list[Row], knowledge: Knowledge) -> list[Row]:
+        """Return contexts to suggest. Those that the user did not write lose their needless digits."""
+        setting = knowledge.reference.setting
+        written = [] if isinstance(setting, Distribution | Mapping) else knowledge.reference.after([]).rows
+        exact = {pair for row in [*written, knowledge.known] for pair in row.items()}
+        return [
+            self._history.contexts.tidy(row) | dict(pair for pair in row.items() if pair in exact) for row in contexts
+        ]
+
+    def _space_filling(
+        self, knowledge: Knowledge, n: int, ball: Ball | None, contexts: list[Row], initial: bool
+    ) -> Rule:
+        rows, encode = self._history.rows, self._history.decisions.encode
+        points = SpaceFilling.sequence(knowledge.domain, encode(rows), n, knowledge.seed, initial)
+        if ball and not initial and (failures := knowledge.belief(ball).failures):
+            points = failures.safe_first(points)
+        return SpaceFilling(points, ball, Tallies.of(self.contexts, contexts, rows, knowledge.device) if ball else None)
+
+
+def _check_method(method: Method, outcomes: dict[str, Outcome], noisy: bool) -> None:
+    """A method's own parts take one model and one set, and know of no limits, targets or errors in x."""
+    wishes, rule = wishes_of(outcomes), method._has_default_rule or method.acquisition is None
+    if (noisy or len(wishes) > 1 or wishes[0].kind == "target") and not (rule and method.criterion is None):
+        raise ValueError(
+            "Several goals, limits, a target and input_noise need the default acquisition, context and criterion."
+        )
+    if noisy and method.ambiguity is not Method.ambiguity:
+        raise ValueError("input_noise needs the default ambiguity set.")
+    if not method._has_default_model and any(each.noise is not None for each in outcomes.values()):
+        raise ValueError("An outcome's noise needs the default model and fit; give your own model that noise itself.")
+
+
+def _checked(choices: list[Recommendation]) -> list[Recommendation]:
+    if (chance := max(choice.probability_feasible for choice in choices)) < 0.5:
+        warnings.warn(f"{UNLIKELY}: the one returned has a chance of {chance:.0%}.", stacklevel=3)
+    return choices

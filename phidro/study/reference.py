@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
@@ -18,7 +18,7 @@ from phidro.divergences.solve import normalize_weights
 from phidro.kernels import squared_distances
 from phidro.seeding import seeded
 from phidro.space import Row, Space
-from phidro.space.parameters import Categorical, Integer, Parameter, Real
+from phidro.space.parameters import Categorical, Integer, Numeric, Ordinal, Parameter, Real
 
 Context = Mapping[str, Any]
 GivenReference = Sequence[Context] | Sequence[tuple[Context, float]] | Distribution | Mapping[str, Distribution]
@@ -43,6 +43,10 @@ class WeightedContexts:
         first = {(name, level): levels[0] for name, levels in self.alike.items() for level in levels}
         return [places[tuple(first.get(pair, pair[1]) for pair in row.items())] for row in rows]
 
+    def adding(self, known: Row, space: Space) -> "WeightedContexts":
+        """Return them with the known values of the rest of a space."""
+        return replace(self, rows=[{name: (row | known)[name] for name in space.parameters} for row in self.rows])
+
     def for_adversary(self, divergence: Divergence, space: Space) -> "WeightedContexts":
         """Under ``wasserstein``, add contexts of no weight all over the declared ranges, their corners first."""
         numeric = Space({name: kind for name, kind in space.parameters.items() if not isinstance(kind, Categorical)})
@@ -66,8 +70,10 @@ class WeightedContexts:
         contexts = space.encode(self.rows).to(device)
         if not isinstance(divergence, Transport):
             return PhiBall(contexts, divergence, radius, self.weights)
-        kinds = space.parameters.values()
-        scales = [0.5**0.5 if isinstance(kind, Categorical) else 1 for kind in kinds for _ in range(kind.width)]
+        scales = [1.0] * space.width
+        for name, kind in space.parameters.items():
+            if isinstance(kind, Categorical):
+                scales[space.spans[name]] = [0.5**0.5] * kind.size + [0.0] * (kind.width - kind.size)
         scaled = contexts * contexts.new_tensor(scales)
         cost = None if min(scales) == 1 else squared_distances(scaled, scaled, exact=True).sqrt_()
         return WassersteinBall(contexts, radius, self.weights, cost)
@@ -86,7 +92,7 @@ class WeightedContexts:
                 listed, known = {row[name] for row in self.rows}, {row[name] for row in tried if name in row}
                 missing = [level for level in kind.levels if level not in listed]
                 untried = [level for level in missing if level not in known]
-                if skipped := set() if spare is None else set(untried[spare:]):
+                if skipped := set() if spare is None or kind.descriptors else set(untried[spare:]):
                     alike[name] = untried
                 others = {tuple((row | {name: None}).values()): row for row in self.rows if missing}.values()
                 rows += [row | {name: level} for level in missing if level not in skipped for row in others]
@@ -132,11 +138,12 @@ def uniform_reference(space: Space) -> dict[str, Distribution]:
     """Return the distribution that is even over every level and range, on the range's own scale."""
 
     def uniform(kind: Parameter) -> Distribution:
-        if isinstance(kind, Categorical):
-            return distributions.Categorical(torch.ones(kind.size, dtype=torch.float64))
-        margin = 0.5 if isinstance(kind, Integer) else 0  # rounding then gives the ends their full share
-        ends = torch.tensor([kind.low - margin, kind.high + margin], dtype=torch.float64)
-        if isinstance(kind, Real) and kind.log:
+        if _by_position(kind):
+            return distributions.Categorical(torch.ones(int(kind.size), dtype=torch.float64))
+        assert isinstance(kind, Numeric)
+        margin = 0 if kind.log else (kind.top - kind.low) / (kind.size - 1) / 2  # rounding gives the ends their share
+        ends = torch.tensor([kind.low - margin, kind.top + margin], dtype=torch.float64)
+        if kind.log:
             return distributions.TransformedDistribution(
                 distributions.Uniform(*ends.log()), distributions.ExpTransform()
             )
@@ -179,7 +186,22 @@ class Reference:
             raise ValueError("A kernel density needs a real context; use the observed contexts as they are.")
         self.setting, self.space, self.n, self.seed = setting, space, n, seed
         self.given = None if isinstance(setting, ObservedReference) else given_contexts(setting, space, n, seed)
+        self.given = self.given if space.parameters else WeightedContexts([{}], [1.0], None)
         self._latest: tuple[list[list], WeightedContexts] | None = None
+
+    def knowing(self, rows: list[Row], known: Row, others: Space) -> WeightedContexts:
+        """Return ``after`` for the contexts that are not known.
+
+        A given reference says how they depend on a known value that it has. A few observed rows could not.
+        """
+        if not (known and others.parameters):
+            return WeightedContexts([{}], [1.0], len(rows) or None) if known else self.after(rows)
+        whole, listed = self.after(rows), not isinstance(self.setting, Distribution | Mapping)
+        telling = [name for name in known if self.given and (listed or self.space.parameters[name].size < torch.inf)]
+        pairs = list(zip(whole.rows, whole.weights, strict=True))
+        alike = [(row, weight) for row, weight in pairs if all(row[name] == known[name] for name in telling)]
+        kept, weights = zip(*(alike if any(weight for _, weight in alike) else pairs), strict=True)
+        return _tally(list(kept), list(weights), others, whole.samples)
 
     def after(self, rows: list[Row]) -> WeightedContexts:
         """Return the contexts and their weights once the study has these rows, oldest first."""
@@ -221,9 +243,16 @@ def _discretized(
 
 
 def _range(name: str, kind: Parameter) -> Range:
-    if isinstance(kind, Categorical):
+    if isinstance(kind, Categorical) or _by_position(kind):
         return Range(repr(name))
-    return Range(repr(name), kind.low, kind.high, log=isinstance(kind, Real) and kind.log, whole=kind.size < torch.inf)
+    half = (kind.step or 0) / 2 if isinstance(kind, Real) and not kind.log else 0
+    whole = isinstance(kind, Integer)
+    return Range(repr(name), kind.low - half, kind.high + half, log=kind.log and not whole, whole=whole)
+
+
+def _by_position(kind: Parameter) -> bool:
+    """Return whether a distribution gives the position of a context's level, and not its value."""
+    return isinstance(kind, Categorical | Ordinal) or kind.size == 1
 
 
 def _smoothed(
@@ -231,7 +260,7 @@ def _smoothed(
 ) -> tuple[list[Row], list[float]]:
     """Return about n contexts that stand for the density estimate, and their weights."""
     kinds = list(space.parameters.values())
-    real = [j for j, kind in enumerate(kinds) if isinstance(kind, Real)]
+    real = [j for j, kind in enumerate(kinds) if kind.size == torch.inf]
     if bandwidth is None:
         bandwidth = (4 / ((len(real) + 2) * len(rows))) ** (1 / (len(real) + 4))
     columns = [_as_numbers([row[name] for row in rows], kind) for name, kind in space.parameters.items()]
@@ -245,7 +274,7 @@ def _smoothed(
         points[:, real] = moved.clamp(centres.amin(0).clamp(max=0), centres.amax(0).clamp(min=1))
         values, masses = condense([Table.of(points, masses)], n)
     for j, kind in enumerate(kinds):
-        if isinstance(kind, Real):
+        if isinstance(kind, Real) and j in real:
             values[:, j].apply_(kind.at)
     return _as_rows(values, space), masses.tolist()
 
@@ -271,9 +300,14 @@ def _kernel_noise(centres: Tensor, size: int) -> tuple[Tensor, ...]:
 
 def _as_numbers(values: list, kind: Parameter) -> list[float]:
     """A level is its position, and a real value its share of the range."""
-    if isinstance(kind, Categorical):
-        return [kind.levels.index(value) for value in values]
-    return [kind.encode(value)[0] for value in values] if isinstance(kind, Real) else values
+    if _by_position(kind):
+        levels = _levels(kind)
+        return [levels.index(kind.decode(list(kind.encode(value)))) for value in values]
+    return [kind.encode(value)[0] for value in values] if kind.size == torch.inf else values
+
+
+def _levels(kind: Parameter) -> list:
+    return [kind.decode(columns) for columns in kind.grid().tolist()]
 
 
 def _as_rows(values: Tensor, space: Space) -> list[Row]:
@@ -282,8 +316,11 @@ def _as_rows(values: Tensor, space: Space) -> list[Row]:
 
 
 def _as_values(name: str, kind: Parameter, numbers: Tensor) -> list:
-    if not isinstance(kind, Categorical):
+    if isinstance(kind, Real) and 1 < kind.size < torch.inf:
+        return [kind.decode(kind.encode(value)) for value in numbers.tolist()]
+    if not _by_position(kind):
         return [kind.check(value) for value in numbers.tolist()]
     if not torch.isin(numbers, torch.arange(kind.size)).all():
         raise ValueError(f"The reference of {name!r} must give positions of levels, from 0 to {kind.size - 1}.")
-    return [kind.levels[int(position)] for position in numbers]
+    levels = _levels(kind)
+    return [levels[int(position)] for position in numbers]

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from phidro.ambiguity import AmbiguitySet
 from phidro.kernels import squared_distances
+from phidro.progress import counted
 from phidro.space import Domain, Row
 from phidro.study.history import ROUNDING, Ledger
 from phidro.study.method import by_chance
 
+APART = 0.05  # of a parameter's range; nearer decisions are one choice
 SAME_POINT = 1e-3  # decisions nearer than this share of every range count as one
 
 
@@ -51,7 +53,7 @@ class Unfinished(NamedTuple):
         rows, experiments = ledger.failed + ledger.pending, []
         for row, x in zip(rows, ledger.decisions.encode(rows).to(device), strict=True):
             context, again = ledger.encoded_context(row), tuple(map(row.get, ledger.planned)) in worked
-            state = "pending" if row[ledger.outcome] is None else "has also worked" if again else "failed"
+            state = "pending" if ledger.state(row) == "pending" else "has also worked" if again else "failed"
             experiments.append(cls(x, None if context is None else context.to(device), state))
         return experiments
 
@@ -60,14 +62,18 @@ class Unfinished(NamedTuple):
 Finished = Mapping[tuple[float, ...], Mapping[int, bool]]
 
 
-def finished_cells(ledger: Ledger, ball: AmbiguitySet, exact_only: bool) -> Finished:
+def _key(point: list[float]) -> tuple[float, ...]:
+    return tuple(round(number, 12) for number in point)
+
+
+def finished_cells(ledger: Ledger, contexts: list[Row], exact_only: bool) -> Finished:
     """A cell cannot vary if its replicates agree exactly, or if those of every cell that has any do."""
     rows, cells = ledger.finished, defaultdict(list)
-    places = {tuple(context): place for place, context in enumerate(ball.contexts.tolist())}
+    places = {tuple(context): place for place, context in enumerate(ledger.contexts.encode(contexts).tolist())}
     encoded = (space.encode(rows).tolist() for space in (ledger.decisions, ledger.contexts))
     for row, x, context in zip(rows, *encoded, strict=True):
         if tuple(context) in places:
-            cells[tuple(x), places[tuple(context)]].append(row[ledger.outcome])
+            cells[_key(x), places[tuple(context)]].append(tuple(map(row.get, ledger.outcomes)))
     differ = {cell: len(set(outcomes)) > 1 for cell, outcomes in cells.items() if len(outcomes) > 1}
     noisy, finished = any(differ.values()) or not differ, defaultdict[tuple, dict](dict)
     for x, place in cells:
@@ -143,7 +149,7 @@ class Tallies(NamedTuple):
     @classmethod
     def of(cls, names: Iterable[str], contexts: list[Row], used: list[Row], device: torch.device) -> Self:
         """Count the used rows that share each value of each context."""
-        values, counts = [], []
+        values, counts = [[0] * len(contexts)], [[0] * len(contexts)]  # a study may have no named context
         for name in names:
             numbers, tally = (
                 {row[name]: i for i, row in enumerate(contexts)},
@@ -175,7 +181,7 @@ def fill_batch(
     barred = [each for each in unfinished if each.state == "failed" or (each.state == "pending" and not free)]
     taken = [Pick(x, _position(context, ball)) for x, context, _ in barred]
     picks: list[Pick] = []
-    while len(picks) < n:
+    for _ in counted(range(n), "Choosing experiment"):
         if picks:
             rule = rule.condition(picks[-1])
         if ball is not None:
@@ -207,7 +213,7 @@ def _new_cell(rule: Rule, taken: list[Pick], finished: Finished, ball: Ambiguity
     """
     replicate = None
     for x, used in _with_uses(rule.rank([]), taken):
-        scores, done = rule.context_scores(x).where(ball.reachable, -torch.inf), finished.get(tuple(x.tolist()), {})
+        scores, done = rule.context_scores(x).where(ball.reachable, -torch.inf), finished.get(_key(x.tolist()), {})
         scores[[context for context in used if context is not None]] = -torch.inf
         exact = [context for context, varies in done.items() if not varies]
         new = _best_context(x, scores, without=[*done])

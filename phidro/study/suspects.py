@@ -1,5 +1,7 @@
 """Rows that look mistyped. They are only named: each may be a real disaster, which is what a worst case is about."""
 
+import math
+from collections import defaultdict
 from collections.abc import Mapping
 
 import torch
@@ -7,27 +9,39 @@ from torch import Tensor
 
 from phidro.gp import Family, Input
 from phidro.kernels import kernel_matrix
-from phidro.space import Categorical, Parameter, Row
+from phidro.space import Numeric
 from phidro.study.history import Ledger
+from phidro.study.outcomes import Outcome
 
 _FAR = 0.5  # of an input's range, beyond either end
+_IMPOSSIBLE = 0.25  # the same for an outcome; a yield of 110% is an ordinary measurement
 _DOUBTFUL, _SURPRISING = 3.5, 6.0  # standard deviations of the prediction from the other rows
 _FEWEST = 5  # rows that another is judged against
 _BLOCK = 500  # rows that are predicted from each other
 
 
-def suspects(ledger: Ledger, surprising: list[int]) -> list[int]:
-    """Return the positions of the rows with far inputs, and of the given ones among those that are finished."""
-    outcomes = [row[ledger.outcome] for row in ledger.rows]
-    finished = [position for position, outcome in enumerate(outcomes) if isinstance(outcome, float)]
-    far = [i for i, row in enumerate(ledger.rows) if outcomes[i] is not None and far_inputs(row, ledger.kinds)]
-    return sorted({*far, *(finished[position] for position in surprising)})
-
-
-def far_inputs(row: Row, kinds: Mapping[str, Parameter]) -> list[str]:
-    """Return the names of a row's values that lie far outside their ranges."""
-    numbers = {name: kind for name, kind in kinds.items() if name in row and not isinstance(kind, Categorical)}
-    return [name for name, kind in numbers.items() if abs(kind.encode(row[name])[0] - 0.5) > 0.5 + _FAR]
+def suspects(
+    ledger: Ledger, outcomes: Mapping[str, Outcome], surprising: Mapping[str, list[int]]
+) -> dict[int, list[str]]:
+    """Return the reasons to doubt rows, by their positions. ``surprising`` counts among the rows that have an outcome."""
+    reasons = defaultdict(list)
+    for position, row in enumerate(ledger.rows):
+        for name, kind in ledger.kinds.items() if ledger.state(row) != "pending" else ():
+            ranged = name in row and isinstance(kind, Numeric) and kind.size > 1
+            if ranged and abs(kind.encode(row[name])[0] - 0.5) > 0.5 + _FAR:
+                reasons[position].append(f"{name} {row[name]:g} is far outside its range")
+    for name, outcome in outcomes.items():
+        values, (low, high) = {position: row[name] for position, row in ledger.having(name).items()}, outcome._range
+        inside = [min(max(value, low), high) for value in values.values()] + [
+            e for e in (low, high) if abs(e) < math.inf
+        ]
+        slack = _IMPOSSIBLE * (max(inside, default=0) - min(inside, default=0)) + 4 * (outcome.noise or 0)
+        for place, (position, value) in enumerate(values.items()):
+            if not low - slack <= value <= high + slack:
+                reasons[position].append(f"{name} {value:g} is far outside what it can be")
+            elif place in surprising.get(name, ()):
+                reasons[position].append(f"{name} {value:g} is far from what the other rows predict")
+    return dict(sorted(reasons.items()))
 
 
 def surprising_outcomes(inputs: list[Input], points: Tensor, outcomes: Tensor) -> list[int]:

@@ -18,7 +18,7 @@ THOUSANDTHS = st.builds("{}e{}".format, st.integers(-99_999, 99_999), st.sampled
 REALS = st.floats(-1e100, 1e100) | THOUSANDTHS
 INTEGERS = st.integers(-(2**53), 2**53)
 LEVELS = ["a", "a, b", "a; b", 'a "b"', '"a', "007", "1.5", "NA"]
-COLUMNS = Columns({"x": Real(0, 1), "n": Integer(0, 1), "k": Categorical(LEVELS)}, {"c": Real(0, 1)}, "y")
+COLUMNS = Columns({"x": Real(0, 1), "n": Integer(0, 1), "k": Categorical(LEVELS)}, {"c": Real(0, 1)}, ["y"])
 DECISION = {"x": REALS, "n": INTEGERS, "k": st.sampled_from(LEVELS)}
 ROWS = st.fixed_dictionaries(DECISION, optional={"c": REALS, "y": st.just("failed")}) | st.fixed_dictionaries(
     DECISION | {"c": REALS, "y": REALS}

@@ -5,7 +5,7 @@ from phidro.campaign.sheet import Sheet
 from phidro.space import Categorical, Integer, Real
 
 GASES = ["CO", "Co", "NA", "None", "007", "no", "café, crème", "0.5"]
-COLUMNS = Columns({"gas": Categorical(GASES), "speed": Integer(0, 5000)}, {"heat": Real(-20, 40)}, "cost")
+COLUMNS = Columns({"gas": Categorical(GASES), "speed": Integer(0, 5000)}, {"heat": Real(-20, 40)}, ["cost"])
 HEADER = "gas,speed,heat,cost\n"
 CLEAN = HEADER + "CO,1200,-5.5,1234.5\nCo,3,0.25,1.125\nNA,4,,failed\nNone,5,2,\n007,6,,\nno,7,99,1e-3\n0.5,8,1,2\n"
 ROWS = [
@@ -119,7 +119,7 @@ def test_a_note_of_two_lines_between_quoted_decimal_commas_is_one_cell(read):
 
 
 def test_names_that_differ_only_in_case_are_told_apart():
-    columns = Columns({"CO": Real(0, 1)}, {"Co": Real(0, 1)}, "y")
+    columns = Columns({"CO": Real(0, 1)}, {"Co": Real(0, 1)}, ["y"])
     assert columns.found_in(["Co", "co", "CO", "Y", "y"]) == {"Co": [0], "CO": [2], "y": [4]}
 
 

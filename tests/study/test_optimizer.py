@@ -225,7 +225,7 @@ def test_a_bad_row_is_named_and_nothing_is_recorded(row, message):
         (lambda: make(seed=-1), "seed must be"),
         (lambda: make(parameters={"x": (0, 1)}), "give a phidro.Real"),
         (lambda: make().ask(0), "n must be"),
-        (lambda: Real(1, 1), "low < high"),
+        (lambda: Real(2, 1), "low <= high"),
         (lambda: Real(0, 1, log=True), "low > 0"),
         (lambda: Integer(0.5, 3), "whole number"),
         (lambda: Categorical(["a", "a"]), "distinct levels"),

@@ -19,7 +19,8 @@ from torch import Tensor
 
 from phidro.ambiguity import PhiBall
 from phidro.gp import Layout, bind
-from phidro.integrations.ax.goals import GoalModel, Goals
+from phidro.integrations.ax.goals import GoalModel
+from phidro.models.goals import Goals
 
 
 class RobustAcquisition(Acquisition):

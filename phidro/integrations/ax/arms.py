@@ -7,10 +7,9 @@ from ax.api.client import Client
 from ax.core.parameter import DerivedParameter
 from ax.core.types import TParameterization
 from ax.exceptions.core import DataRequiredError, UnsupportedError
-from botorch.utils.multi_objective.pareto import is_non_dominated
 from torch import Tensor
 
-from phidro.integrations.ax.goals import GoalModel, Goals, check_config
+from phidro.integrations.ax.goals import GoalModel, check_config, read_goals
 from phidro.integrations.ax.strategy import NODE_NAME, RobustNode, encode
 
 
@@ -52,15 +51,13 @@ def _is_multi_objective(client: Client) -> bool:
 def _undominated(client: Client) -> list[RobustArm]:
     node, adapter = _fitted(client)
     ball, context_dims = node.ball.encode(adapter)
-    model, goals = adapter.generator.surrogate.model, Goals.read(adapter)
+    model, goals = adapter.generator.surrogate.model, read_goals(adapter)
     tried, trial_indices = _tried(client, adapter, node)
     points = encode(adapter, tried)
 
-    objectives, feasible = goals.judge(GoalModel(model, ball, context_dims, goals.rows).posterior(points).mean)
-    feasible &= ~(objectives < goals.thresholds).any(-1)
-    if not feasible.any():
+    best = goals.undominated(*goals.judge(GoalModel(model, ball, context_dims, goals.rows).posterior(points).mean))
+    if not len(best):
         raise DataRequiredError("No decision tried so far meets the constraints in worst-case expectation.")
-    best = feasible.nonzero()[is_non_dominated(objectives[feasible]), 0]
 
     signs = goals.rows.gather(0, (goals.rows != 0).int().argmax(0, keepdim=True))[0].sign()
     posterior = GoalModel(model, ball, context_dims, signs.diag()).posterior(points[best])

@@ -1,7 +1,6 @@
 """Ax's objectives and outcome constraints as linear goals to raise, and the robust model of those goals."""
 
-from dataclasses import dataclass
-from typing import Self
+from functools import partial
 
 import torch
 from ax.adapter.adapter_utils import extract_objective_weight_matrix
@@ -18,56 +17,30 @@ from torch import Tensor
 
 from phidro.ambiguity import AmbiguitySet
 from phidro.models import RobustModel
+from phidro.models.goals import Goals, Limits
 
 
-@dataclass(frozen=True)
-class Goals:
-    """Maximise ``objectives @ y`` subject to ``bounded @ y >= floors``, where y is the standardised metrics.
+def read_goals(adapter: TorchAdapter) -> Goals:
+    """Return the goals of an experiment, for its standardised metrics.
 
     They are read from the user's expressions, because Ax 1.3 hands a constraint to its models without its weights.
     """
+    check_config(config := adapter._experiment.optimization_config)
+    config = adapter.transforms["Derelativize"].transform_optimization_config(config.clone(), adapter)
+    units = adapter.transforms["StandardizeY"]
+    units._check_metrics_available(_signatures(config), "objective or constraint")
+    tensor = partial(torch.tensor, dtype=torch.float64, device=adapter.device)
 
-    objectives: Tensor  # (n_objectives, n_metrics)
-    thresholds: Tensor  # (n_objectives,), NaN where there is none
-    bounded: Tensor  # (n_constraints, n_metrics)
-    floors: Tensor  # (n_constraints,)
+    def limits(constraints: list[OutcomeConstraint]) -> Limits:
+        signs = tensor([1 if constraint.op == ComparisonOp.GEQ else -1 for constraint in constraints])
+        weights = [[dict(c.metric_weights).get(metric, 0) for metric in adapter.outcomes] for c in constraints]
+        rows = tensor(weights).view(len(constraints), len(adapter.outcomes))
+        return signs[:, None] * rows, signs * tensor([constraint.bound for constraint in constraints])
 
-    @classmethod
-    def read(cls, adapter: TorchAdapter) -> Self:
-        """Return the goals of the adapter's experiment."""
-        check_config(config := adapter._experiment.optimization_config)
-        config = adapter.transforms["Derelativize"].transform_optimization_config(config.clone(), adapter)
-        units = adapter.transforms["StandardizeY"]
-        units._check_metrics_available(_signatures(config), "objective or constraint")
-
-        def tensor(values: object) -> Tensor:
-            return torch.tensor(values, dtype=torch.float64, device=adapter.device)
-
-        mean, deviation = (tensor([unit[metric] for metric in adapter.outcomes]) for unit in (units.Ymean, units.Ystd))
-
-        def standardised(constraints: list[OutcomeConstraint]) -> tuple[Tensor, Tensor]:
-            signs = tensor([1 if constraint.op == ComparisonOp.GEQ else -1 for constraint in constraints])
-            weights = [[dict(c.metric_weights).get(metric, 0) for metric in adapter.outcomes] for c in constraints]
-            rows = signs[:, None] * tensor(weights).view(len(constraints), len(mean))
-            floors = signs * tensor([constraint.bound for constraint in constraints]) - rows @ mean
-            lengths = (rows * deviation).norm(dim=-1)
-            return rows * deviation / lengths[:, None], floors / lengths
-
-        objectives = tensor(extract_objective_weight_matrix(config.objective, adapter.outcomes)) * deviation
-        objectives /= objectives.norm(dim=-1, keepdim=True)
-        thresholds = torch.full_like(objectives[:, 0], torch.nan)
-        for row, floor in zip(*standardised(getattr(config, "objective_thresholds", [])), strict=True):
-            thresholds[objectives @ row > 0] = floor
-        return cls(objectives, thresholds, *standardised(config.outcome_constraints))
-
-    @property
-    def rows(self) -> Tensor:
-        """The objectives, then what the constraints bound."""
-        return torch.cat([self.objectives, self.bounded])
-
-    def judge(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the objectives among values of the ``rows``, and whether the constraints hold."""
-        return values[..., : len(self.objectives)], (values[..., len(self.objectives) :] >= self.floors).all(-1)
+    level, scale = (tensor([unit[metric] for metric in adapter.outcomes]) for unit in (units.Ymean, units.Ystd))
+    objectives = tensor(extract_objective_weight_matrix(config.objective, adapter.outcomes))
+    thresholds = limits(getattr(config, "objective_thresholds", []))
+    return Goals.standardised(objectives, limits(config.outcome_constraints), level, scale, thresholds)
 
 
 def check_config(config: OptimizationConfig | None) -> None:
@@ -91,11 +64,7 @@ def _signatures(config: OptimizationConfig) -> list[str]:
 
 
 class GoalModel(Model):
-    """Output i is the least expectation of ``goals[i] @ metrics``. Takes Ax's whole points and ignores their contexts.
-
-    Each goal has its own adversary. So a weighted sum is taken before the worst case, and a metric that is bounded on
-    both sides is pushed down for one bound and up for the other.
-    """
+    """Output i is the least expectation of ``goals[i] @ metrics``. It ignores the contexts in Ax's whole points."""
 
     def __init__(self, model: Model, ball: AmbiguitySet, context_dims: list[int], goals: Tensor) -> None:
         super().__init__()

@@ -34,7 +34,7 @@ from torch import Tensor
 from phidro.ambiguity import PhiBall
 from phidro.divergences import as_divergence, check_radius
 from phidro.integrations.ax.acquisition import RobustAcquisition
-from phidro.integrations.ax.goals import Goals, check_config
+from phidro.integrations.ax.goals import check_config, read_goals
 from phidro.memory import usable
 
 NODE_NAME = "Robust"
@@ -109,7 +109,7 @@ class RobustNode(GenerationNode):
         if spec._fitted_adapter and spec._fitted_adapter._optimization_config != experiment.optimization_config:
             spec._fitted_adapter = None  # Ax would refit it, but keep the objective that it was made with
         super()._fit(experiment, data, **kwargs)
-        goals, (ball, context_dims) = Goals.read(spec.fitted_adapter), self.ball.encode(spec.fitted_adapter)
+        goals, (ball, context_dims) = read_goals(spec.fitted_adapter), self.ball.encode(spec.fitted_adapter)
         spec.fitted_adapter.generator.acquisition_class = partial(RobustAcquisition, goals, ball, context_dims)
 
 

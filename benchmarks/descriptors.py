@@ -1,0 +1,64 @@
+"""What descriptors add for levels that no experiment has, on tables of measured yields.
+
+python -m benchmarks.descriptors [FIRST_SEED] [SEEDS]
+
+A quarter of one column's levels are held out, and the study is told 150 random rows of the others. The descriptors are
+counts of atoms and bonds in each level's SMILES string.
+"""
+
+import re
+import sys
+
+import numpy as np
+import pandas as pd
+import scipy.stats
+import torch
+
+from phidro import Categorical, Optimizer
+from phidro.bench import measured
+
+PIECES = ["Cl", "Br", "I", "F", "C(?!l)", "c", "N", "n", "[Oo]", "[Ss]", "P", "=", r"\(", r"\d"]
+AMINATION = measured.AMINATION, ["base_smiles", "ligand_smiles", "additive_smiles"], ["substrate_smiles"]
+ARYLATION = measured.ARYLATION, ["ligand_smiles"], ["electrophile_id", "nucleophile_id"]
+FLUORINATION = measured.FLUORINATION, ["base_name", "fluoride_name"], ["substrate_smiles"]
+CASES = {
+    "Amination, aryl halides": (*AMINATION, "substrate_smiles"),
+    "Amination, additives": (*AMINATION, "additive_smiles"),
+    "Arylation, ligands": (*ARYLATION, "ligand_smiles"),
+    "Deoxyfluorination, alcohols": (*FLUORINATION, "substrate_smiles"),
+}
+
+
+def error(
+    table: pd.DataFrame, decision: list[str], context: list[str], column: str, seed: int, described: bool
+) -> float:
+    """Return the root-mean-square error of the predicted yields of the levels that are held out."""
+    kinds = {name: Categorical(sorted(set(table[name]))) for name in decision + context}
+    levels, random = kinds[column].levels, np.random.default_rng(seed)
+    if described:
+        kinds[column] = Categorical(levels, [[len(re.findall(piece, each)) for piece in PIECES] for each in levels])
+    hidden = table[column].isin(random.choice(levels, len(levels) // 4, replace=False))
+    reference = table[context].drop_duplicates().to_dict("records")
+    sides = ({name: kinds[name] for name in side} for side in (decision, context))
+    study = Optimizer(*sides, "yield", radius=0, reference=reference, seed=seed)
+    study.tell(table[~hidden].sample(150, random_state=seed))
+    with study._knowledge.advised() as (adviser, _), torch.no_grad():  # what `assess` gives, for all decisions at once
+        decisions = table[decision].drop_duplicates().to_dict("records")
+        means = adviser.judge(adviser.balls[0].contexts)[0].mean(study._history.decisions.encode(decisions))
+        cells = pd.DataFrame([x | c for x in decisions for c in reference])
+        cells["predicted"] = adviser.belief.results.in_units(means).flatten()
+    both = table[hidden].merge(cells)
+    return float(np.sqrt(((both["yield"] - both["predicted"]) ** 2).mean()))
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    first, count = map(int, sys.argv[1:] or (0, 20))
+    print("| Table and levels | Without descriptors | With them | Difference |\n|---|---|---|---|")
+    for title, (file, *columns) in CASES.items():
+        table = file.read()
+        errors = np.array([[error(table, *columns, first + i, its) for its in (False, True)] for i in range(count)])
+        change = np.diff(errors)[:, 0]
+        print(
+            f"| {title} | {errors[:, 0].mean():.1f} | {errors[:, 1].mean():.1f} | {change.mean():.1f} ± {scipy.stats.sem(change):.1f} |"
+        )
