@@ -59,6 +59,5 @@ if __name__ == "__main__":
         table = file.read()
         errors = np.array([[error(table, *columns, first + i, its) for its in (False, True)] for i in range(count)])
         change = np.diff(errors)[:, 0]
-        print(
-            f"| {title} | {errors[:, 0].mean():.1f} | {errors[:, 1].mean():.1f} | {change.mean():.1f} ± {scipy.stats.sem(change):.1f} |"
-        )
+        plain, described = errors.mean(0)
+        print(f"| {title} | {plain:.1f} | {described:.1f} | {change.mean():.1f} ± {scipy.stats.sem(change):.1f} |")

@@ -76,7 +76,7 @@ def importance(optimizer: Optimizer) -> Figure:
 
 
 def overview(optimizer: Optimizer, fixed: Fixed = None, choices: Sequence[Recommendation] | None = None) -> Figure:
-    """Plot ``robustness``, ``weights`` and ``progress`` on one page or, for several goals, ``frontier`` and ``weights``."""
+    """Plot ``robustness``, ``weights`` and ``progress`` together. For several goals, ``frontier`` and ``weights``."""
     first, *_ = choices = choices or optimizer.frontier(fixed=fixed)
     if not first.leaders:
         return _page(_frontier(choices), *_weights(optimizer, first))
@@ -154,7 +154,7 @@ def _bars(table: pd.DataFrame, colours: Sequence[str], x_label: str, title: str)
     names, k = [_text(str(name), 44) for name in table.index], table.shape[1]
 
     def draw(figure: FigureBase) -> None:
-        axes, places, series = figure.subplots(), np.arange(len(table)), [_text(name, 40) for name in table]
+        axes, places, series = figure.subplots(), np.arange(len(table)), [_text(str(name), 40) for name in table]
         bars = [
             axes.barh(places + 0.8 * (i + 0.5) / k - 0.4, table[column], 0.8 / k, color=colours[i % len(colours)])
             for i, column in enumerate(table)
@@ -220,7 +220,7 @@ def _progress(optimizer: Optimizer, fixed: Fixed, latest: Recommendation) -> _Pa
 
     def draw(figure: FigureBase) -> None:
         axes, measured = figure.subplots(), pd.Series({i + 1: row[name] for i, row in ledger.having(name).items()})
-        measured = (measured - wish.number).abs() if wish.kind == "target" else measured
+        measured = measured if wish.number is None else (measured - wish.number).abs()
         axes.plot(measured, "o", color=_GREY, alpha=0.6, markersize=3, label="Measured")
         hopeful = hopes.clip(*((0, math.inf) if wish.kind == "target" else optimizer.outcomes[name]._range))
         axes.fill_between(

@@ -1,16 +1,20 @@
 import csv
 import io
+import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+import time
+from dataclasses import asdict
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
-from phidro import cli
+from phidro import cli, progress, radius_from_shifts
 from phidro.campaign import Study
 
 STUDY, DATA = "coating.yaml", "coating.csv"
@@ -21,6 +25,11 @@ def in_a_copy_of_the_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "examples", tmp_path / "examples"))
 
 
+@pytest.fixture(autouse=True)
+def _patient(monkeypatch):
+    monkeypatch.setattr(cli, "_PATIENCE", 1e6)
+
+
 def phidro(*arguments):
     return CliRunner().invoke(cli.app, arguments)
 
@@ -28,7 +37,10 @@ def phidro(*arguments):
 def test_suggest_prints_what_the_optimizer_asks_and_nothing_else():
     before = Path(DATA).read_bytes()
     result = phidro("suggest", STUDY, DATA, "-n", "2")
-    asked = [{name: str(value) for name, value in row.items()} for row in Study.load(STUDY).optimizer(DATA).ask(2)]
+    asked = [
+        {name: str(value).removesuffix(".0") for name, value in row.items()}
+        for row in Study.load(STUDY).optimizer(DATA).ask(2)
+    ]
     assert list(csv.DictReader(io.StringIO(result.stdout))) == [
         row | dict.fromkeys(["surface", "humidity", "adhesion"], "") for row in asked
     ]
@@ -54,7 +66,7 @@ def test_output_sent_to_the_end_of_the_data_file_continues_it(monkeypatch):
     with open("new.csv", "a", encoding="utf-8") as file, monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", file)
         cli.suggest(Path(STUDY), Path("new.csv"), 2)
-    assert re.fullmatch(re.escape(start) + rb"\r\n(;[a-z]+;\d+,\d+;\d+,\d+;;\r\n){2}", Path("new.csv").read_bytes())
+    assert re.fullmatch(re.escape(start) + rb"\r\n(;[a-z]+;[\d,]+;[\d,]+;;\r\n){2}", Path("new.csv").read_bytes())
 
 
 def test_recommend_sets_the_robust_choice_beside_the_best_on_average_and_plots():
@@ -66,7 +78,7 @@ def test_recommend_sets_the_robust_choice_beside_the_best_on_average_and_plots()
         )
         Path(name).write_text(text)
     before = Path(DATA).read_bytes()
-    result = phidro("recommend", STUDY, DATA, "--plot", "plots/coating.png")
+    result = phidro("recommend", STUDY, DATA, "--plot", "plots/coating.png", "--report", "coating.html")
     assert result.exit_code == 0, result.output
     assert re.search(r"Robust choice +Best on average", result.stdout)
     assert re.search(r"resin +\[/b\]:smile: \$\\x\$ +epoxy", result.stdout)
@@ -79,6 +91,72 @@ def test_recommend_sets_the_robust_choice_beside_the_best_on_average_and_plots()
     assert re.search(r"Best on average: the worst case leans(.*\n){4} surface galvanised", result.stdout)
     assert Path("plots/coating.png").read_bytes().startswith(b"\x89PNG")
     assert Path(DATA).read_bytes() == before
+    assert re.search(r"Chance of being best +Run", result.stdout)
+    page = Path("coating.html").read_text()
+    assert "[/b]:smile: $\\x$" in page
+    assert re.findall(r'(?:src|href)="(.{5})', page) == ["data:"] * 3
+
+
+def small_study(outcome, rows):
+    Path("s.yaml").write_text(
+        "parameters: {k: {levels: [a, <b>x</b>, c]}, T: {low: 0, high: 10, step: 5}}\n"
+        "contexts: {lot: {levels: [u, v]}}\n"
+        f"outcome: {outcome}\nradius: 0.2\ndivergence: tv\n"
+    )
+    Path("d.csv").write_text("k,T,lot,y,z\n" + "".join(",".join(map(str, row)) + "\n" for row in rows))
+
+
+GRID = [
+    (k, T, lot, T + 3 * (k == "a") - 2 * (lot == "v"), T) for k in ("a", "<b>x</b>") for T in (0, 5, 10) for lot in "uv"
+]
+
+
+def test_json_has_what_python_gives_with_fixed_values_and_a_value_to_keep():
+    small_study("y", GRID)
+    said = json.loads(phidro("recommend", "s.yaml", "d.csv", "--json", "--fix", "t=5", "--at-least", "6.5").stdout)
+    choice = Study.load("s.yaml").optimizer("d.csv").recommend(fixed={"T": 5}, at_least=6.5)
+    assert said["recommendation"] == json.loads(json.dumps(asdict(choice)))
+    assert (choice.parameters, choice.radius) == ({"k": "a", "T": 5}, pytest.approx(0.5, abs=0.15))
+    assert (said["experiments"]["finished"], said["untested"], said["fixed"]) == (12, {"k": ["c"]}, {"T": 5})
+    plate = phidro("suggest", "s.yaml", "d.csv", "-n", "2", "--fix", "T=10", "--fix", "lot=V").stdout
+    assert re.fullmatch(r"k,T,lot,y,z\n([^,]+,10,v,,\n){2}", plate)
+
+
+def test_several_goals_give_a_frontier_and_users_text_stays_text_on_the_page():
+    small_study("{y: {goal: maximize}, z: {goal: minimize}}", GRID)
+    result = phidro("recommend", "s.yaml", "d.csv", "--report", "r.html", "--fix", "k=<b>x</b>")
+    assert re.findall(r"\d +<b>x</b> +(\d+) ", result.stdout) == ["10", "5", "0"]
+    page = Path("r.html").read_text()
+    assert "&lt;b&gt;x&lt;/b&gt;" in page
+    assert "<b>" not in page
+
+
+def test_limits_that_nothing_meets_are_said_first():
+    small_study("{y: {goal: maximize}, z: {at_least: 40}}", GRID)
+    assert phidro("recommend", "s.yaml", "d.csv").stdout.startswith("No decision is likely to meet the limits.")
+
+
+def test_radius_prints_what_the_helper_gives():
+    rows = [
+        {"lot": lot, "site": site}
+        for site, share in zip("abc", (5, 10, 15), strict=True)
+        for lot in "u" * share + "v" * 10
+    ]
+    small_study("y", [])
+    pd.DataFrame(rows).to_excel("past.xlsx")
+    assert float(phidro("radius", "s.yaml", "past.xlsx", "--by", "site").stdout) == pytest.approx(
+        radius_from_shifts(rows, "site", "tv"), rel=0.01
+    )
+
+
+def test_slow_work_says_where_it_is(monkeypatch, capsys):
+    monkeypatch.setattr(cli, "_PATIENCE", 0.2)
+    said, deadline = "", time.monotonic() + 30
+    with cli._progress_shown():
+        for _ in progress.counted(["only"], "Choosing experiment"):
+            while not said and time.monotonic() < deadline:
+                said = time.sleep(0.05) or capsys.readouterr().err
+    assert said.startswith("Choosing experiment 1 of 1 ...")
 
 
 def test_recommend_names_mistyped_rows_and_says_whether_the_choice_depends_on_them():
@@ -127,7 +205,8 @@ def test_a_closed_pipe_is_one_line_and_the_plot_is_still_written():
     os.close(reader)
     result = as_a_process("recommend", STUDY, DATA, "--plot", "coating.png", stdout=writer)
     os.close(writer)
-    assert (result.returncode, result.stderr.decode().splitlines()[1:]) == (2, ["Error: [Errno 32] Broken pipe"])
+    said = [line for line in result.stderr.decode().splitlines()[1:] if not line.endswith(" s")]
+    assert (result.returncode, said) == (2, ["Error: [Errno 32] Broken pipe"])
     assert Path("coating.png").stat().st_size > 10**4
 
 
@@ -146,6 +225,9 @@ def test_a_full_disk_is_one_line(arguments):
         (["suggest", "absent.yaml", DATA], "absent.yaml"),
         (["suggest", DATA, STUDY], "coating.csv must hold 'key: value' lines"),
         (["suggest", STUDY, DATA, "-n", "501"], "from 1 to 500"),
+        (["suggest", STUDY, DATA, "--fix", "resin"], "give name=value"),
+        (["suggest", STUDY, DATA, "--fix", "hardener=40"], "the nearest value that is allowed is 30"),
+        (["recommend", STUDY, DATA, "--report", "page.txt"], "--report needs a file of its own"),
         (["recommend", STUDY, "absent.csv"], "absent.csv"),
         (["recommend", STUDY, "empty.csv"], "nothing to recommend"),
         (["recommend", STUDY, DATA, "--plot", DATA], "--plot needs a file of its own"),

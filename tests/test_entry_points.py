@@ -101,6 +101,22 @@ def study(parameter, context, rows=14, **settings):
     return work
 
 
+def laboratory(device):
+    parameters = {
+        "x": phidro.Real(0, 1),
+        "k": phidro.Categorical(list("abc"), [[1], [2], [4]]),
+        "n": phidro.Ordinal([1, 2, 5]),
+    }
+    outcomes = {"y": phidro.Outcome(target=1, low=0), "z": phidro.Outcome(goal="minimize", at_most=3, noise=0.1)}
+    listed = [{"x": x / 2, "k": k, "n": n} for x in range(3) for k in "ab" for n in (1, 5)]
+    settings = {"radius": 0.2, "candidates": listed, "forbidden": [{"k": "a", "n": 5}], "input_noise": {"x": 0.1}}
+    optimizer = phidro.Optimizer(parameters, {}, outcomes, device=device, **settings)
+    optimizer.tell([row | {"y": row["x"] + 0.1 * row["n"], "z": 2 * row["x"] + (row["k"] == "a")} for row in listed])
+    return [listed.index(row) for row in optimizer.ask(2, {"n": 1})], [
+        each.value for each in optimizer.frontier(fixed={"n": 1})
+    ]
+
+
 def line(theta, x):
     return Normal((theta * x).sum(-1), 1.0)
 
@@ -153,6 +169,7 @@ EXACT = {
     "PhiRiskMeasure MultiOutputPhiRiskMeasure": risk_measures,
     "theory": lambda device: phidro.theory.information_gain_bound(torch.eye(4, device=device).double(), 3, 0.1),
     "Optimizer": study(phidro.Real(0, 1), phidro.Real(0, 1), divergence="wasserstein"),
+    "Optimizer with several outcomes and equipment": laboratory,
     "Optimizer with levels": study(
         phidro.Integer(0, 3), phidro.Categorical([0, 1, 2]), 8, reference=[{"c": 0}, {"c": 1}], choose_context=True
     ),

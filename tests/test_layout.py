@@ -15,8 +15,8 @@ import phidro
 PACKAGE = Path(phidro.__file__).parent
 # A part may import only those before it.
 ORDER = (
-    "memory progress seeding documents distributions kernels divergences ambiguity theory gp models space acquisition design "
-    "study campaign plots page bench integrations cli"
+    "memory progress seeding documents distributions kernels divergences ambiguity theory gp models space "
+    "acquisition design study campaign plots page bench integrations cli"
 )
 RANK = {part: rank for rank, part in enumerate(ORDER.split())}
 

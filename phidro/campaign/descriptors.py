@@ -9,7 +9,7 @@ from phidro.campaign.sheet import Sheet
 
 
 def read_descriptors(path: Path, name: str, levels: list[str]) -> dict[str, list[float]]:
-    """Return each level's row. The levels are in the column ``name``, and every other named column of numbers counts."""
+    """Return each level's row. Levels are in the column ``name``, and every other named column of numbers counts."""
     if is_workbook(path):
         grids = list(workbook_grids(path).values())
     else:

@@ -111,7 +111,7 @@ def _book(path: Path, data_only: bool) -> Any:
 def _rows(sheet: Any, formulas: Any) -> Iterator[tuple[int, list[str]]]:
     texts = {place: text for place, cell in sheet._cells.items() if (text := _text(cell, formulas._cells.get(place)))}
     for merged in sheet.merged_cells.ranges:  # one cell for several rows speaks for each of them
-        if text := texts.get((merged.min_row, merged.min_col)):
+        if text := texts.get((merged.min_row, merged.min_col), ""):
             texts |= {(row, merged.min_col): text for row in range(merged.min_row, min(merged.max_row, MAX_LINES) + 1)}
     rows, width = sorted({row for row, _ in texts}), max((column for _, column in texts), default=0)
     if width > MAX_COLUMNS or (rows and rows[-1] > MAX_LINES):

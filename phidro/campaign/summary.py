@@ -135,10 +135,8 @@ def _rivals(choice: Recommendation, optimizer: Optimizer) -> list[Part]:
     if choice.possible_gain is None:
         return []
     first = choice.forecasts[0]
-    step, leaders = (
-        _precision(first),
-        [choice.leaders[0], *(e for e in choice.leaders[1:] if e.probability_best >= 0.005)],
-    )
+    step = _precision(first)
+    leaders = [each for place, each in enumerate(choice.leaders) if place < 3 or each.probability_best >= 0.005]
     rows = [
         [
             *_settings(e.parameters, optimizer),
@@ -185,9 +183,8 @@ def _suspicion(suspicion: Suspicion, optimizer: Optimizer) -> str:
     if suspicion.changes_choice is False:
         lines.append(f"The robust choice does not depend on {them}.")
     elif suspicion.otherwise is not None:
-        lines.append(
-            f"The robust choice depends on {them}: otherwise it would be {describe(suspicion.otherwise, optimizer.parameters, 3)}."
-        )
+        other = describe(suspicion.otherwise, optimizer.parameters, 3)
+        lines.append(f"The robust choice depends on {them}: otherwise it would be {other}.")
     elif suspicion.changes_choice:
         lines.append(f"The choice depends on {them}: there is no other result.")
     return " ".join(lines)

@@ -36,6 +36,9 @@ _REAL_PRIORS = [*[(-1.0, 1.5)] * 3, (-3.5, 2.0), (1.5, 2.0), (-3.0, 2.0), (-3.0,
 _DISCRETE_PRIORS = [*[(-1.0, 1.0)] * 3, (-2.5, 1.0), *_REAL_PRIORS[4:]]
 _NUMERIC = ("real", "integer")
 _OWN_SHARE = 0.3  # of the squared distance between two levels with descriptors, before any data
+_DESCRIBED_NOVELTY = (
+    0.03  # of the distance of untested levels as a group, since descriptors say most of how they differ
+)
 _GENERAL = len(_REAL_PRIORS)
 # Multiples of a row's misfit, set by the coverage on cliffs and on tables. A cell's own term already explains most.
 _MOVE, _MOVE_OF_CELLS = 3.0, 1.25
@@ -104,7 +107,7 @@ class Family:
         for each in self.inputs if kinship < 1 else []:
             if each.kind == "levels" and (untested := [i for i in each.columns if not self.points[:, i].any()]):
                 lengths = z.new_full(
-                    (len(untested),), (-2 * math.log(kinship) * (_OWN_SHARE if each.described else 1)) ** -0.5
+                    (len(untested),), (-2 * math.log(kinship) * (_DESCRIBED_NOVELTY if each.described else 1)) ** -0.5
                 )
                 novel = Factor(RBF, untested, lengths, pooled=True)
                 terms = [Term(term.variance, term.factors and [*term.factors, novel]) for term in terms]

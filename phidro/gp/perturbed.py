@@ -40,7 +40,7 @@ class Spread(Perturbed):
 
 @dataclass(frozen=True, eq=False)
 class Shifted(Perturbed):
-    """After their own columns, the contexts have errors that add to some columns of x. Those of experiments have none."""
+    """After their own columns, the contexts have errors that add to some columns of x. An experiment's has none."""
 
     columns: list[int]
 

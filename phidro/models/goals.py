@@ -14,8 +14,8 @@ Limits = tuple[Tensor, Tensor]  # rows, (k, m), and floors, (k,), which ask for 
 class Goals:
     """Maximise ``objectives @ y`` subject to ``bounded @ y >= floors``, where y is the m standardised outcomes.
 
-    The value of each row is its least expectation. So a weighted sum is taken before the worst case, and an outcome that
-    is bounded on both sides is pushed down for one bound and up for the other.
+    The value of each row is its least expectation. So a weighted sum is taken before the worst case, and an outcome
+    that is bounded on both sides is pushed down for one bound and up for the other.
     """
 
     objectives: Tensor  # (n_objectives, m)

@@ -151,7 +151,7 @@ class Real(Numeric):
         return math.floor((self.high - self.low) / self.step + 1e-9) + 1
 
     def unit(self, value: float) -> float:
-        """Return the last digit that is worth printing: about a ten-thousandth of the range, or of a log-scale value."""
+        """Return the last digit worth printing: about a ten-thousandth of the range, or of a log-scale value."""
         extent = min(10 * value, self.high - self.low) if self.log else self.high - self.low
         return 10.0 ** (math.ceil(math.log10(extent) - 1e-9) - 4 - (self.log and extent < self.high - self.low))
 

@@ -40,7 +40,7 @@ class _Costly(Score):
 class Adviser:
     """Searches with the most probable GPs, judges by the ensembles, and takes intervals from their shaken members.
 
-    A method's own model does all three. ``alike`` has the columns of levels for which one stands, as in ``bind_members``.
+    A method's own model does all three. ``alike`` is as for ``bind_members``.
     """
 
     def __init__(self, belief: Belief, alike: Sequence[list[int]] = ()) -> None:
@@ -122,7 +122,7 @@ class Adviser:
         return found[kept[torch.linspace(0, len(kept) - 1, min(len(kept), _FRONT)).round().long().to(kept)]]
 
     def satisficing(self, least: float, widest: float) -> tuple[Tensor, float | None]:
-        """Return the decision that keeps a value out to the largest radius, and that radius, or ``None`` if none has it.
+        """Return the decision that keeps a value to the largest radius, and that radius: ``None`` if none has it.
 
         The best decision at the radius that one decision reaches can only reach further.
         """

@@ -20,7 +20,7 @@ _SURE = 0.95  # the chance that no decision is better by more than the possible 
 
 
 class Assessor:
-    """``reference`` has the contexts of the adviser's ball. ``whole`` builds both so that no level stands for others."""
+    """``reference`` has the contexts of the adviser's ball. In ``whole``'s, no level stands for others."""
 
     def __init__(
         self,

@@ -41,7 +41,7 @@ def leave_one_out(results: Results) -> LeftOut:
 def importance(results: Results, ledger: Ledger) -> dict[str, float]:
     """Return the share of the predictions' variance over the rows in which each input has a part.
 
-    That is Sobol's total effect, by swapping the input between random rows. Interactions count for each of their inputs.
+    That is Sobol's total effect, by swapping the input between random rows. An interaction counts for each input.
     """
     gp, generator = results.likeliest, torch.Generator().manual_seed(0)
     rows, donors = results.points[torch.randint(len(results.points), (2, _PAIRS), generator=generator, device="cpu")]

@@ -21,7 +21,9 @@ from phidro.study.tradeoffs import Combined
 
 # One result seldom unseats a leader, though a few together would. So each is scored as if it were this many alike.
 _HORIZON = 9
-_SETTLED, _DOUBTING = 6, 9.0  # the fewest like decisions in a row after which the bound is widened, and its beta then
+_SETTLED = 6  # the fewest like decisions in a row after which the bound may be widened
+_MOVED = 0.2  # the share of the mass that the adversary must move for that
+_DOUBTING = 9.0  # its beta then
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,7 @@ class Bounded(Guided):
         return float(self._information(pick.x, pick.x[None], self.belief.ball.contexts[pick.context, None]))
 
     def _decision_score(self) -> Score:
-        return self._combined(self._beta)
+        return self._combined(_DOUBTING if self._has_cause_to_doubt else BETA)
 
     def _combined(self, beta: float) -> Combined:
         belief, balls, turn = self.belief, [self.ambiguity] * len(self.belief.aims), len(self.belief.points) % 31
@@ -142,11 +144,18 @@ class Bounded(Guided):
         return doubts
 
     @property
-    def _beta(self) -> float:
-        """A narrow bound can repeat a lesser peak for good. The wait for a wide one grows, so its cost is small."""
+    def _has_cause_to_doubt(self) -> bool:
+        """Whether the search has settled on a decision whose worst case is far from the reference.
+
+        The model lends the harm that contexts do there to other decisions, which a narrow bound may then never try.
+        The wait grows with the study, so that doubt costs little.
+        """
         wait = max(_SETTLED, len(self.belief.points) // 5)
         latest = self.belief.points[-wait:, : self.belief.domain.space.width]
-        return _DOUBTING if len(latest) == wait and latest.std(0).max() < APART / 2 else BETA
+        if len(self.belief.aims) > 1 or len(latest) < wait or latest.std(0).max() >= APART / 2:
+            return False
+        worst = self.ambiguity.worst_case(self.belief.aims[0].by_context(self.gp.typical(latest[-1:]))[0])
+        return bool((worst.weights - self.ambiguity.weights).abs().sum() / 2 > _MOVED)
 
     def _context_scores(self, x: Tensor) -> Tensor:
         return self._of_options(self._about(x)[0])
@@ -178,7 +187,7 @@ class LookAhead(Bounded):
     unless a context has been overlooked.
     """
 
-    _beta = BETA
+    _has_cause_to_doubt = False
 
     def rank(self, crowded: list[Tensor]) -> Tensor:
         if not self._looks_ahead:

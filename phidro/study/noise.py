@@ -17,7 +17,7 @@ _FEW_CONTEXTS = 32  # beside more, the errors of one setting are a whole standar
 
 
 class InputNoise:
-    """The adversary reweighs each context together with each of some weighted errors, which follow it as more columns."""
+    """The adversary reweighs pairs of a context and an error, whose columns follow those of the context."""
 
     def __init__(self, deviations: Mapping[str, float], space: Space) -> None:
         self.deviations, shares = dict[str, float](), []
@@ -65,7 +65,7 @@ class InputNoise:
         return torch.cat([x[None], x.repeat(len(errors), 1).index_add(1, x.new_tensor(self.columns).long(), errors)])
 
     def _errors(self, n_contexts: float) -> tuple[Tensor, Tensor]:
-        """Return errors in standard deviations, and their weights. An even grid is all but exact for a smooth outcome."""
+        """Return errors in standard deviations, and their weights. A grid is all but exact for smooth outcomes."""
         if len(self.columns) > 1:
             return self._joint.contexts, self._joint.weights
         errors = torch.linspace(-_REACH, _REACH, 17 if n_contexts <= _FEW_CONTEXTS else 9, dtype=torch.float64)

@@ -90,7 +90,7 @@ class Optimizer:
         names = [*parameters, *contexts, *outcomes, *map(error_name, input_noise or ())]
         if not (parameters and (contexts or input_noise)) or len(set(names)) < len(names):
             raise ValueError(
-                f"Give at least one parameter, one context or input_noise, and an outcome, all named apart; got {names}."
+                f"Give at least one parameter, a context or input_noise, and an outcome, all named apart: {names}."
             )
         n_initial = 2 * (len(parameters) + len(contexts) + 1) if n_initial is None else n_initial
         counts = [("seed", seed, 0), ("n_initial", n_initial, 1), ("n_contexts", n_contexts, 1)]

@@ -28,7 +28,7 @@ MOST_ROUGH_CONTEXTS = 4096  # a rough kernel has no small basis, so its cost gro
 
 
 def inputs_of(decisions: Space, contexts: Space, noisy: Container[str] = ()) -> list[Input]:
-    """Return each parameter and context as the ensemble sees it. A setting that can be off is real whatever its steps."""
+    """Return each parameter and context as the ensemble sees it. A setting that can be off is always real."""
     inputs = []
     for space, first in [(decisions, 0), (contexts, decisions.width)]:
         for name, kind in space.parameters.items():

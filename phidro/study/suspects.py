@@ -23,7 +23,7 @@ _BLOCK = 500  # rows that are predicted from each other
 def suspects(
     ledger: Ledger, outcomes: Mapping[str, Outcome], surprising: Mapping[str, list[int]]
 ) -> dict[int, list[str]]:
-    """Return the reasons to doubt rows, by their positions. ``surprising`` counts among the rows that have an outcome."""
+    """Return the reasons to doubt rows, by position. ``surprising`` counts among the rows that have an outcome."""
     reasons = defaultdict(list)
     for position, row in enumerate(ledger.rows):
         for name, kind in ledger.kinds.items() if ledger.state(row) != "pending" else ():

@@ -1,9 +1,8 @@
 """One score for several goals and limits."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,13 +14,14 @@ from phidro.memory import map_blocks
 from phidro.space import Region, Score
 from phidro.study.outcomes import Aim
 
-# The least uncertainty of a limit's value, in standard deviations of its outcome. An ascent starts with the larger ones,
-# which leave a softer wall to slide along.
+# The least uncertainty of a limit's value, in standard deviations of its outcome. An ascent starts with the larger
+# ones, which leave a softer wall to slide along.
 BLURS = (0.1, 0.02, 0.002)
 
 
-class Tradeoff(NamedTuple):
-    """A ray through the goals' values. The furthest point along it is on the Pareto front, even where that is concave."""
+@dataclass(frozen=True)
+class Tradeoff:
+    """A ray through the goals' values. The furthest point along it is on the Pareto front, even a concave one."""
 
     origin: Tensor
     direction: Tensor
@@ -60,7 +60,7 @@ class Combined(Score):
     aims: Sequence[Aim]
     balls: Sequence[AmbiguitySet]
     gps: Sequence[ContextGP]
-    tradeoff: Callable[[Tensor], Tensor] | None
+    tradeoff: Tradeoff | None
     beta: float
     caution: float
     blur: float = BLURS[-1]

@@ -1,8 +1,8 @@
 import pytest
 
 from phidro.campaign import Study
-from phidro.space import Categorical, Integer, LinearConstraint, Real
-from phidro.study import Optimizer
+from phidro.space import Categorical, Integer, LinearConstraint, Ordinal, Real
+from phidro.study import Optimizer, Outcome
 
 SMALL = "parameters:\n  x: {low: 0, high: 1}\ncontexts:\n  c: {levels: [a, b]}\noutcome: y\nradius: 0.5\n"
 # Users keep files like this one, so it must load unchanged in every later version.
@@ -66,6 +66,54 @@ def test_every_key_means_its_argument_and_levels_stay_text(load, text):
     assert loaded.assess(rows[0]) == expected.assess(rows[0])
 
 
+LAB = """
+parameters:
+  ligand: {levels: [a, b, c], descriptors: ligands.csv}
+  T: {type: ordinal, levels: [60, 80, 100.5]}
+  time: {low: 1, high: 9, step: 0.5}
+  cycles: {type: integer, low: 1, high: 1000, log: true}
+  grind: {type: ordinal, levels: [coarse, fine]}
+contexts:
+  lot: {levels: [u, v], descriptors: {u: [1, 2], v: [3, 5]}, blank: u}
+outcome:
+  yield: {goal: maximise, low: 0, high: 100, noise: 2}
+  pH: {target: 7, at_most: 9}
+  cost:
+forbidden:
+  - {ligand: [a, b], T: 100.5}
+input_noise: {time: 0.25}
+radius: 0.5
+"""
+
+
+def test_a_laboratorys_keys_mean_their_arguments(load, tmp_path):
+    (tmp_path / "ligands.csv").write_text("Cone angles\nLigand;smiles;angle;B\nc;P;3,5;1\na;PC;1;0\nz;N;;\nb;PP;2;4\n")
+    parameters = {
+        "ligand": Categorical(["a", "b", "c"], [[1, 0], [2, 4], [3.5, 1]]),
+        "T": Ordinal([60, 80, 100.5]),
+        "time": Real(1, 9, step=0.5),
+        "cycles": Integer(1, 1000, log=True),
+        "grind": Ordinal(["coarse", "fine"]),
+    }
+    contexts, forbidden = {"lot": Categorical(["u", "v"], [[1, 2], [3, 5]])}, [{"ligand": ["a", "b"], "T": 100.5}]
+    outcomes = {
+        "yield": Outcome("maximize", low=0, high=100, noise=2),
+        "pH": Outcome(target=7, at_most=9),
+        "cost": Outcome(),
+    }
+    expected = Optimizer(parameters, contexts, outcomes, radius=0.5, forbidden=forbidden, input_noise={"time": 0.25})
+    loaded = load(LAB).optimizer()
+    assert (loaded.parameters, loaded.contexts, loaded.outcomes) == (parameters, contexts, outcomes)
+    assert loaded.ask(20) == expected.ask(20)
+    assert loaded._knowledge.noise.deviations == {"time": 0.25}
+
+
+@pytest.mark.parametrize("candidates", ["plate.csv", "[{x: 0.25}, {x: 0.75}]"])
+def test_candidates_are_a_file_beside_the_study_or_a_list(load, tmp_path, candidates):
+    (tmp_path / "plate.csv").write_text("well,x\nA1,0.25\nA2,0.75\n")
+    assert {row["x"] for row in load(f"{SMALL}candidates: {candidates}").optimizer().ask(4)} == {0.25, 0.75}
+
+
 @pytest.mark.parametrize(
     ("reference", "weights"), [("observed", [0.75, 0.25]), ("window:1", [1, 0]), ("uniform", [0.5] * 2)]
 )
@@ -88,6 +136,10 @@ def test_a_named_reference_weighs_the_contexts(load, reference, weights):
         ("contexts:", "  'x ': {levels: [a]}\ncontexts:", "differ only in spaces"),
         ("outcome: y", "outcome: c", "all named apart"),
         ("high: 1", "hihg: 1", "parameters.x: unknown key 'hihg'; did you mean 'high'?"),
+        ("outcome: y", "target: y", "unknown key 'target'; use one of format, parameters"),
+        ("outcome: y", "outcome: {y: {at_least: 2, at_most: 1}}", "outcome.y: An outcome needs at_least < at_most"),
+        ("[a, b]", "[a, b], blank: none", "blank: 'none' is not a level"),
+        ("0.5", "1\nforbidden: [{z: 1}]", "forbidden.0: 'z' is not one of"),
         ("high: 1", "high: 1, levels: [a]", "parameters.x: give either levels, or low and high"),
         ("high: 1", "high: 1.5, type: Integer", "parameters.x: 1.5 is not a whole number"),
         ("radius: 0.5", "", "radius: Field required"),

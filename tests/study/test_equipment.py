@@ -123,7 +123,7 @@ def test_suggestions_are_short_and_still_meet_their_constraints():
 
 def test_an_untested_level_borrows_from_those_with_similar_descriptors():
     angles = dict(zip("abcdefgh", [100, 115, 130, 145, 160, 175, 190, 152], strict=True))
-    table = pd.DataFrame({"cone angle": angles, "price": dict(zip(angles, [3, 1, 4, 1, 5, 9, 2, 6], strict=True))})
+    table = pd.DataFrame({"cone angle": angles})
     choices = []
     for descriptors in (None, table[::-1]):
         optimizer = study({"ligand": Categorical(list(angles), descriptors)}, radius=0)

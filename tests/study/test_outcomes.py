@@ -12,10 +12,11 @@ from phidro import Categorical, Optimizer, Outcome, Real
 
 # Under tv at radius 0.6, the weight of c = 1 is anything from 0.2 to 0.8.
 BALL = {"divergence": "tv", "radius": 0.6, "reference": [{"c": 0}, {"c": 1}]}
+NINE = np.linspace(0, 1, 9)
 BEST = Outcome(goal="maximize")
 
 
-def study(outcomes, measure, xs=tuple(np.linspace(0, 1, 9)), **settings):
+def study(outcomes, measure, xs=NINE, **settings):
     optimizer = Optimizer({"x": Real(0, 1)}, {"c": Real(0, 1)}, outcomes, **BALL | settings)
     optimizer.tell([{"x": x, "c": c} | measure(x, c) for x in xs for c in (0, 1)])
     return optimizer
