@@ -128,9 +128,10 @@ def radius(
     level: Annotated[float, typer.Option(help="The share of such shifts to cover.")] = 0.9,
 ) -> None:
     """Print the radius that would have covered the shifts of the study's contexts between periods or sites."""
-    from phidro import Study, radius_from_shifts
+    from phidro.campaign import Study
     from phidro.campaign.columns import Columns
     from phidro.campaign.sheet import Sheet
+    from phidro.study.shifts import radius_from_shifts
 
     with _plain_errors():
         columns = (study := Study.load(study_file)).columns

@@ -112,9 +112,8 @@ def laboratory(device):
     settings = {"radius": 0.2, "candidates": listed, "forbidden": [{"k": "a", "n": 5}], "input_noise": {"x": 0.1}}
     optimizer = phidro.Optimizer(parameters, {}, outcomes, device=device, **settings)
     optimizer.tell([row | {"y": row["x"] + 0.1 * row["n"], "z": 2 * row["x"] + (row["k"] == "a")} for row in listed])
-    return [listed.index(row) for row in optimizer.ask(2, {"n": 1})], [
-        each.value for each in optimizer.frontier(fixed={"n": 1})
-    ]
+    (asked,), chosen = optimizer.ask(fixed={"n": 1}), optimizer.assess(listed[2])
+    return listed.index(asked), chosen.value
 
 
 def line(theta, x):

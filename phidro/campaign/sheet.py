@@ -225,7 +225,8 @@ def _check_title(number: int, line: str, record: dict[str, str], columns: Column
             missing = [name for name in columns.kinds if name not in found]
             cause = f"has no column {missing[0]!r}" if missing else "has another delimiter than the one below"
             raise ValueError(f"row {number}: this header {cause}")
-        if columns.could_be_a_result(cells) or all(columns.accepts(name, record[name]) for name in columns.parameters):
+        settings = [columns.accepts(name, record[name]) for name in columns.parameters]
+        if columns.could_be_a_result(cells) or (settings and all(settings)):
             raise ValueError(f"row {number}: this experiment is above the header; move it below")
 
 

@@ -9,7 +9,7 @@ from phidro.gp import Regression
 from phidro.study.history import Ledger
 from phidro.study.results import Results
 
-_PAIRS = 2048  # of rows, between which an input is swapped
+_PAIRS = 2048  # of points, between which an input is swapped
 
 
 class LeftOut(NamedTuple):
@@ -39,19 +39,26 @@ def leave_one_out(results: Results) -> LeftOut:
 
 @torch.no_grad()
 def importance(results: Results, ledger: Ledger) -> dict[str, float]:
-    """Return the share of the predictions' variance over the rows in which each input has a part.
+    """Return the share of the predictions' variance in which each input has a part, as each varies like its column.
 
-    That is Sobol's total effect, by swapping the input between random rows. An interaction counts for each input.
+    That is Sobol's total effect, for independent inputs. An interaction counts for each input in it.
     """
     gp, generator = results.likeliest, torch.Generator().manual_seed(0)
-    rows, donors = results.points[torch.randint(len(results.points), (2, _PAIRS), generator=generator, device="cpu")]
-    before, shares = results.possible(_outcomes(gp, gp.mean(rows))), {}
-    for space, first in [(ledger.decisions, 0), (ledger.contexts, ledger.decisions.width)]:
-        for name, span in space.spans.items():
-            swapped, columns = rows.clone(), slice(first + span.start, first + span.stop)
-            swapped[:, columns] = donors[:, columns]
-            change = results.possible(_outcomes(gp, gp.mean(swapped))) - before
-            shares[name] = (change.square().mean() / (2 * before.var() + 1e-12)).clamp(max=1).item()
+    spans = {
+        name: slice(first + span.start, first + span.stop)
+        for space, first in [(ledger.decisions, 0), (ledger.contexts, ledger.decisions.width)]
+        for name, span in space.spans.items()
+    }
+    points, donors = pairs = results.points.new_zeros(2, _PAIRS, results.points.shape[-1])
+    for span in spans.values():
+        rows = torch.randint(len(results.points), (2, _PAIRS), generator=generator, device="cpu")
+        pairs[..., span] = results.points[rows][..., span]
+    before, shares = results.possible(_outcomes(gp, gp.mean(points))), {}
+    for name, span in spans.items():
+        swapped = points.clone()
+        swapped[:, span] = donors[:, span]
+        change = results.possible(_outcomes(gp, gp.mean(swapped))) - before
+        shares[name] = (change.square().mean() / (2 * before.var() + 1e-12)).clamp(max=1).item()
     return shares
 
 

@@ -7,7 +7,7 @@ import torch
 from botorch.sampling.pathwise import draw_matheron_paths, gen_kernel_features
 
 from phidro import PhiBall
-from phidro.acquisition.analytic import average_bound
+from phidro.acquisition.analytic import BETA, average_parts
 from phidro.acquisition.lookahead import Contest
 from phidro.gp import Family, Input, Layout, bind, bind_members, fit_modes
 from phidro.gp.warp import Stretch, Warp
@@ -100,7 +100,8 @@ def test_rows_that_crowd_along_a_kink_leave_the_far_losses_known():
     [best, *_] = fit_modes(INPUTS, points, standardised(revenue), warped=True)
     line = torch.linspace(0.3, 1, 15, dtype=torch.float64)[:, None]
     gp = bind_members([best.family.regression(best.z)], Layout.of(line, points[40:70, 1:]))
-    bounds = average_bound(gp, PhiBall(gp.layout.contexts, "chi2", 1), line) * revenue.std() + revenue.mean()
+    value, margin, _ = average_parts(gp, PhiBall(gp.layout.contexts, "chi2", 1), line, BETA)
+    bounds = (value + margin) * revenue.std() + revenue.mean()
     assert bounds.max() < -0.5  # the truth is below -1
 
 

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from phidro.ambiguity import PhiBall
 from phidro.gp import Layout, bind
-from phidro.integrations.ax.goals import GoalModel
+from phidro.integrations.ax.objectives import GoalModel
 from phidro.models.goals import Goals
 
 

@@ -9,7 +9,7 @@ from ax.core.types import TParameterization
 from ax.exceptions.core import DataRequiredError, UnsupportedError
 from torch import Tensor
 
-from phidro.integrations.ax.goals import GoalModel, check_config, read_goals
+from phidro.integrations.ax.objectives import GoalModel, check_config, read_goals
 from phidro.integrations.ax.strategy import NODE_NAME, RobustNode, encode
 
 

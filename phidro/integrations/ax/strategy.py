@@ -34,7 +34,7 @@ from torch import Tensor
 from phidro.ambiguity import PhiBall
 from phidro.divergences import as_divergence, check_radius
 from phidro.integrations.ax.acquisition import RobustAcquisition
-from phidro.integrations.ax.goals import check_config, read_goals
+from phidro.integrations.ax.objectives import check_config, read_goals
 from phidro.memory import usable
 
 NODE_NAME = "Robust"
