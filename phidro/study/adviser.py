@@ -145,7 +145,10 @@ class Adviser:
         hopeful = replace(screen, beta=4.0, caution=-2.0) if belief.method._has_default_model else screen
         others, most = belief.rank(hopeful, exploring=False), _LISTED_CONTENDERS
         if not belief.domain.is_enumerated:
-            others, most = contenders(belief.domain, others, belief.cautious(screen, screen, False)), _CONTENDERS
+            value, most = belief.cautious(screen, screen, False), _CONTENDERS
+            peaks = belief.domain.improve(value, distinct(x[None], others, RIVALS_APART, 2 * most), climb=False)
+            peaks = distinct(x[None], peaks[value.at(peaks).argsort(descending=True)], RIVALS_APART, _RIVALS)
+            others = torch.cat([peaks, contenders(belief.domain, others, value)])
         others = others if belief.failures is None else others[belief.failures.is_safe(others)]
         return distinct(x[None], others, 1e-9, max(min(most, _WORK // self.value.cost), 2))
 

@@ -94,7 +94,9 @@ class Assessor:
         wins = torch.zeros_like(decisions[:, 0]).index_add_(0, winners, (best > -torch.inf).to(best) / len(best))
 
         apart = 0 if belief.domain.is_enumerated else RIVALS_APART
-        heads = distinct(decisions[:1], decisions[wins.argsort(descending=True, stable=True)], apart, len(decisions))
+        order = quantile(objectives[..., 0]).argsort(descending=True)  # among those that never win
+        order = order[wins[order].argsort(descending=True, stable=True)]
+        heads = distinct(decisions[:1], decisions[order], apart, len(decisions))
         gaps = largest_differences(heads, decisions)
         chances = torch.zeros_like(heads[:, 0]).index_add_(0, gaps.argmin(0), wins)
         leaders = [Leader(parameters, own.value, own.interval, chances[0].item(), self._runs(x))]
