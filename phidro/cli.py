@@ -136,7 +136,8 @@ def radius(
     with _plain_errors():
         columns = (study := Study.load(study_file)).columns
         labels = [] if by in columns.contexts else [by]
-        rows = Sheet.read(history, Columns(columns.contexts, {}, [], columns.blanks, labels=labels)).rows
+        controls = [name for name in columns.controls if name in columns.contexts]
+        rows = Sheet.read(history, Columns(columns.contexts, {}, [], columns.blanks, controls, labels)).rows
         typer.echo(f"{radius_from_shifts(rows, by, study.divergence, level):.3g}")
         groups = len({row[by] for row in rows})
         typer.echo(f"{groups} groups can vouch for a share of at most {groups / (groups + 1):.0%}.", err=True)

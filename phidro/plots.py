@@ -208,7 +208,7 @@ def _progress(optimizer: Optimizer, fixed: Fixed, latest: Recommendation) -> _Pa
     choices = {}
     for end in counted(ends.tolist(), "Replaying the study, step"):
         earlier = optimizer._fork(ledger.rows[:end])
-        if all(len(earlier._history.having(each)) > 2 for each in earlier._knowledge.modelled):
+        if all(len(earlier._history.having(each)) > 2 for each in earlier._history.wanted):
             with warnings.catch_warnings(), reported_to(None):
                 warnings.filterwarnings("ignore", UNLIKELY)
                 choices[end] = earlier.recommend(fixed=fixed)
@@ -216,7 +216,9 @@ def _progress(optimizer: Optimizer, fixed: Fixed, latest: Recommendation) -> _Pa
     gaps = ledger.decisions.encode([each.parameters for each in choices.values()])
     same = ((gaps - gaps[-1]).abs().amax(-1) <= 2 * APART).numpy()
     counts, (values, errors) = np.array([*choices]), _with_errors([each.forecasts[0] for each in choices.values()])
-    hopes = values + np.array([each.possible_gain for each in choices.values()]) * (1 if optimizer.maximize else -1)
+    hopes = values + np.array([each.possible_gain for each in choices.values()], float) * (
+        1 if optimizer.maximize else -1
+    )
 
     def draw(figure: FigureBase) -> None:
         axes, measured = figure.subplots(), pd.Series({i + 1: row[name] for i, row in ledger.having(name).items()})
@@ -289,7 +291,7 @@ def _results(optimizer: Optimizer) -> dict[str, Results]:
     if not (knowledge := optimizer._knowledge).method._has_default_model:
         raise ValueError("This plot needs the default model and fit.")
     with knowledge.advised() as (adviser, _):
-        return dict(zip(knowledge.modelled, adviser.belief.outcomes, strict=True))
+        return dict(zip(knowledge.ledger.wanted, adviser.belief.outcomes, strict=True))
 
 
 def _with_errors(forecasts: list[Forecast]) -> tuple[np.ndarray, np.ndarray]:

@@ -114,7 +114,7 @@ def _suspicions(
             other = optimizer._fork(
                 [row for position, row in enumerate(optimizer._history.rows) if position not in group]
             )
-            if all(map(other._history.having, other._knowledge.modelled)):
+            if all(map(other._history.having, other._history.wanted)):
                 otherwise = other._recommended(choice.radius if own_radius else None, fixed)
             changes = otherwise is None or _gap(optimizer, otherwise, choice.parameters) > APART
         its_reasons = reasons[group[0]] if len(group) == 1 else []

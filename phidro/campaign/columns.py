@@ -36,6 +36,7 @@ class Columns:
     blanks: Mapping[str, str] = field(default_factory=dict)  # what an empty cell of a column stands for
     controls: Collection[str] = ()  # the columns in which an empty cell means that the row is skipped
     labels: Sequence[str] = ()  # columns of free text
+    unwanted: Collection[str] = ()  # the outcomes without a goal or a limit, which do not finish a row
 
     @cached_property
     def kinds(self) -> dict[str, Parameter | None]:
@@ -82,11 +83,13 @@ class Columns:
         return row
 
     def mixed_percentages(self, records: Mapping[int, Mapping[str, str]], rows: list[Row]) -> Iterator[tuple[int, str]]:
-        """Name an outcome's cells without a percent sign if they all look like fractions among its percentages."""
-        for name in self.outcomes:
-            cells = [(n, r[name], row[name]) for (n, r), row in zip(records.items(), rows, strict=True)]
+        """Name a column's cells without a percent sign if they all look like fractions among its percentages."""
+        for name in self.numeric:
+            cells = [(n, r[name], row.get(name)) for (n, r), row in zip(records.items(), rows, strict=True)]
             numbers = [
-                (number, text, abs(value)) for number, text, value in cells if isinstance(value, float) and value
+                (number, text, abs(value))
+                for number, text, value in cells
+                if text and isinstance(value, float | int) and value
             ]
             plain = [each for each in numbers if not each[1].endswith("%")]
             if plain and all(size <= 1 for _, _, size in plain) and any(size > 1 for _, _, size in numbers):
@@ -131,7 +134,7 @@ class Columns:
         return levels and numbers >= len(self.numeric)
 
     def _has_result(self, record: Mapping[str, str]) -> bool:
-        return any(spelling.readings(record[name]) for name in self.outcomes)
+        return any(spelling.readings(record[name]) for name in self.outcomes if name not in self.unwanted)
 
     def _level(self, name: str, text: str, mark: Mark) -> str:
         levels, numbers = self._levels[name], spelling.readings(text)

@@ -200,7 +200,7 @@ def _records(
             skipped.append(number)
         elif any(record.values()):
             records[number] = record
-        if len(records) > MAX_ROWS:
+        if len(records) > MAX_ROWS and columns.parameters and columns.outcomes:
             raise ValueError(f"row {number}: a study holds at most {MAX_ROWS:,} experiments, for an exact GP")
     return header, records, skipped, errors
 
@@ -209,10 +209,13 @@ def _other_row(cells: list[str], record: dict[str, str], first: bool, last: bool
     """Name a row of units or of totals."""
     filled, label = {name: cell for name, cell in record.items() if cell}, next(cell for cell in cells if cell)
     valid = [cell for name, cell in filled.items() if columns.accepts(name, cell) and name not in columns.labels]
-    if first and filled.keys() & columns.numeric and not valid:
+    if first and filled.keys() & columns.numeric and not (valid or any(cell[0].isdigit() for cell in filled.values())):
         return "this looks like a row of units; delete it"
-    unlabelled = last and valid and not (filled.keys() & columns.parameters or columns.skips(record) or columns.blanks)
-    if filled and (unlabelled or (_TOTAL.fullmatch(label) and label not in valid)):
+    unset = columns.parameters and not (filled.keys() & columns.parameters or columns.skips(record) or columns.blanks)
+    # A note may well say "average". An average of numbers also looks like an experiment, but it comes last.
+    whole = all(columns.accepts(name, record[name]) for name in columns.parameters)
+    noted = whole and (not last or any(name not in columns.numeric for name in filled))
+    if filled and ((last and valid and unset) or (_TOTAL.fullmatch(label) and label not in valid and not noted)):
         return "this looks like a total row; delete it"
     return None
 

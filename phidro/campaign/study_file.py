@@ -27,7 +27,7 @@ from phidro.documents import Document
 from phidro.space import LinearConstraint, Row, Space
 from phidro.space.parameters import Categorical, Integer, Ordinal, Parameter, Real
 from phidro.study.optimizer import Optimizer
-from phidro.study.outcomes import Outcome
+from phidro.study.outcomes import Outcome, as_outcomes, wanted_of
 from phidro.study.reference import GivenReference, ObservedReference, named_reference, uniform_reference
 
 _MAX_NAMES = 50
@@ -167,11 +167,11 @@ class Study(Document):
 
     def optimizer(self, data: Path | str | None = None) -> Optimizer:
         """Return the study's optimizer, which has been told the experiments in a data file if one is given."""
-        columns, outcome = self.columns, self.outcome
+        columns = self.columns
         optimizer = Optimizer(
             columns.parameters,
             columns.contexts,
-            outcome if isinstance(outcome, str) else {name: Outcome(**dict(its)) for name, its in outcome.items()},
+            self._outcome,
             divergence=self.divergence,
             radius=self.radius,
             seed=self.seed,
@@ -191,19 +191,22 @@ class Study(Document):
     @cached_property
     def columns(self) -> Columns:
         """The columns of the study's data file."""
-        variables, outcomes = (
-            self.parameters | self.contexts,
-            [self.outcome] if isinstance(self.outcome, str) else self.outcome,
-        )
+        variables, outcomes = self.parameters | self.contexts, as_outcomes(self._outcome, self.maximize)
         parameters, contexts = (
             {name: v.kind(name) for name, v in part.items()} for part in (self.parameters, self.contexts)
         )
         blanks = {name: variable.blank for name, variable in variables.items() if variable.blank is not None}
-        columns = Columns(
-            parameters, contexts, list(outcomes), blanks, [n for n, v in variables.items() if v.skip_blank]
-        )
+        controls = [name for name, variable in variables.items() if variable.skip_blank]
+        unwanted = outcomes.keys() - wanted_of(outcomes)
+        columns = Columns(parameters, contexts, list(outcomes), blanks, controls, unwanted=unwanted)
         _values(columns, blanks, "blank")
         return columns
+
+    @property
+    def _outcome(self) -> str | dict[str, Outcome]:
+        if isinstance(self.outcome, str):
+            return self.outcome
+        return {name: Outcome(**dict(its)) for name, its in self.outcome.items()}
 
     def _fixed(self, pairs: Sequence[str]) -> Row:
         """Return what some texts of the form name=value stand for."""

@@ -15,6 +15,7 @@ from phidro.study.optimizer import UNLIKELY
 from phidro.study.outcomes import Wish
 
 Part = str | pd.DataFrame
+_MEETING = "Chance of meeting the limits"
 _LISTED = 5  # contexts, levels or row numbers
 
 
@@ -90,10 +91,8 @@ def _caveats(advice: Advice) -> list[str]:
 def _legend(advice: Advice) -> str:
     noise, radius = advice.optimizer._knowledge.noise, advice.choices[0].radius
     errors = f", with the errors of {' and '.join(noise.deviations)} in use" if noise else ""
-    return (
-        f"Brackets hold 95% intervals. A worst case is the worst mean within {advice.divergence} radius {radius:.4g} "
-        f"of the reference{errors}."
-    )
+    reach = f"{advice.divergence} radius {radius:.4g}" if radius < math.inf else "any radius"
+    return f"Brackets hold 95% intervals. A worst case is the worst mean within {reach} of the reference{errors}."
 
 
 def _figures(choice: Recommendation, optimizer: Optimizer, means: bool) -> dict[str, str]:
@@ -103,7 +102,7 @@ def _figures(choice: Recommendation, optimizer: Optimizer, means: bool) -> dict[
             figures[f"Mean {each.outcome}"] = _estimate(each.mean, each.mean_interval, _precision(each))
         figures[label(each)] = _estimate(each.value, each.interval, _precision(each))
     if any(each.chance is not None for each in choice.forecasts):
-        figures["Chance of meeting the limits"] = _chance(choice.probability_feasible)
+        figures[_MEETING] = _chance(choice.probability_feasible)
     if optimizer._history.failed:
         figures["Risk of failure"] = f"{choice.failure_risk:.0%}"
     return figures
@@ -132,27 +131,33 @@ def _frontier(advice: Advice) -> pd.DataFrame:
 
 
 def _rivals(choice: Recommendation, optimizer: Optimizer) -> list[Part]:
-    if choice.possible_gain is None:
+    if not choice.leaders:
         return []
-    first = choice.forecasts[0]
+    first, limited = choice.forecasts[0], any(each.chance is not None for each in choice.forecasts)
     step = _precision(first)
     leaders = [each for place, each in enumerate(choice.leaders) if place < 3 or each.probability_best >= 0.005]
     rows = [
         [
-            *_settings(e.parameters, optimizer),
-            _estimate(e.value, e.interval, step),
-            _chance(e.probability_best),
-            _runs(e.runs),
+            *_settings(each.parameters, optimizer),
+            _estimate(each.value, each.interval, step),
+            *[_chance(each.probability_feasible)] * limited,
+            _chance(each.probability_best),
+            _runs(each.runs),
         ]
-        for e in leaders
+        for each in leaders
     ]
-    return [
-        "The leading decisions"
-        + ("." if optimizer._knowledge.domain.is_enumerated else ", each with those around it."),
-        pd.DataFrame(rows, columns=[*optimizer.parameters, label(first), "Chance of being best", "Run"]),
-        f"Further experiments could improve the worst case by up to {_number(choice.possible_gain, step)}, with 95% "
-        "certainty no more. Stop once that is too little to matter.",
-    ]
+    columns = [*optimizer.parameters, label(first), *[_MEETING] * limited, "Chance of being best", "Run"]
+    if choice.possible_gain is not None:
+        advice = (
+            f"Further experiments could improve the worst case by up to {_number(choice.possible_gain, step)}, with "
+            "95% certainty no more. Stop once that is too little to matter."
+        )
+    elif choice.probability_feasible < 0.5:
+        advice = "What further experiments could add cannot be told until a decision meets the limits."
+    else:
+        advice = "The results are too few or too alike to tell what further experiments could add. Go on."
+    around = "." if optimizer._knowledge.domain.is_enumerated else ", each with those around it."
+    return [f"The leading decisions{around}", pd.DataFrame(rows, columns=columns), advice]
 
 
 def _leaning(title: str, choice: Recommendation, optimizer: Optimizer) -> list[Part]:

@@ -77,5 +77,5 @@ class Equipment:
             try:
                 checked.append(self.space.allowed(self.space.check(row)))  # type: ignore[arg-type]
             except ValueError as error:
-                raise ValueError(f"Candidate {position}: {error}.") from None
+                raise ValueError(f"Candidate {position}, {row}: {error}.") from None
         return checked

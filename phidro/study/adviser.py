@@ -110,11 +110,13 @@ class Adviser:
         most = min(_WORK // self.value.cost, 4 * _LISTED_CONTENDERS)
         if belief.domain.is_enumerated:  # the rays can pass between two of them
             every = belief.domain.every.to(found)
-            every = every if belief.failures is None else every[belief.failures.is_safe(every)]
+            every = every if belief.failures is None else torch.cat([found, every[belief.failures.is_safe(every)]])
             scores = torch.stack([self.screen(ray).at(every) for ray in rays])
             found = distinct(found, every[(scores.amax(-1, keepdim=True) - scores).amin(0).argsort()[:most]], 0, most)
-        objectives, feasible = belief.goals.judge(self.value.samples(found))
-        chances = feasible.double().mean(-1)
+        objectives, margins = belief.goals.split(self.value.samples(found))
+        chances = (margins >= 0).all(-1).double().mean(-1)
+        if chances.max() < 0.5:  # the likeliest to meet the limits or, if none has a chance, the nearest
+            return found[(chances + 1e-6 * margins.amin(-1).mean(-1)).argmax(), None]
         kept = belief.goals.undominated(
             medians := quantile(objectives.mT), chances >= chances.max().clamp(max=1 - 2 * DOUBT)
         )

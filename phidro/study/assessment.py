@@ -20,7 +20,10 @@ _SURE = 0.95  # the chance that no decision is better by more than the possible 
 
 
 class Assessor:
-    """``reference`` has the contexts of the adviser's ball. In ``whole``'s, no level stands for others."""
+    """``reference`` has the contexts of the adviser's ball. In ``whole``'s, no level stands for others.
+
+    While it is too ``early``, the model cannot tell what further experiments could add.
+    """
 
     def __init__(
         self,
@@ -29,9 +32,10 @@ class Assessor:
         reference: WeightedContexts,
         whole: Callable[[], tuple[AmbiguitySet, WeightedContexts]],
         suspects: list[int],
+        early: bool,
     ) -> None:
         self.adviser, self.belief, self.ledger = adviser, adviser.belief, ledger
-        self.reference, self.whole, self.suspects = reference, whole, suspects
+        self.reference, self.whole, self.suspects, self.early = reference, whole, suspects, early
 
     @torch.no_grad()
     def assess(self, parameters: Row) -> Recommendation:
@@ -44,7 +48,7 @@ class Assessor:
             ball, reference = self.whole()
             ball, contexts = ball.with_radius(radius), reference.rows
             expected = expected[self.reference.stand_ins(contexts)]
-        leaders, gain = self._rivals(x, parameters, forecasts[0]) if belief.n_goals == 1 else ([], None)
+        leaders, gain = self._rivals(x, parameters, forecasts[0], feasible) if belief.n_goals == 1 else ([], None)
         return Recommendation(
             parameters=parameters,
             value=forecasts[0].value,
@@ -64,7 +68,7 @@ class Assessor:
             probability_feasible=feasible,
             leaders=leaders,
             probability_best=leaders[0].probability_best if leaders else None,
-            possible_gain=gain,
+            possible_gain=None if self.early or feasible < 0.5 else gain,
         )
 
     def _forecasts(self, x: Tensor) -> tuple[list[Forecast], float]:
@@ -83,15 +87,16 @@ class Assessor:
             forecasts.append(Forecast(*aim.wish, *value, *mean, chance))
         return forecasts, self.belief.goals.judge(values)[1].double().mean().item()
 
-    def _rivals(self, x: Tensor, parameters: Row, own: Forecast) -> tuple[list[Leader], float]:
+    def _rivals(self, x: Tensor, parameters: Row, own: Forecast, chance: float) -> tuple[list[Leader], float]:
         """Return the leaders and the possible gain. A rival counts in the samples in which it meets the limits."""
         adviser, belief, aim = self.adviser, self.belief, self.belief.aims[0]
         decisions = adviser.contenders(x)
         samples = coupled(adviser.doubt.samples(decisions), decisions, belief.aims, adviser.guides, adviser.balls)
         objectives, feasible = belief.goals.judge(samples)
-        best, winners = objectives[..., 0].where(feasible, -torch.inf).max(0)
+        best = objectives[..., 0].where(feasible, -torch.inf).amax(0)
+        winners = (feasible & (objectives[..., 0] >= best - 1e-9)).to(best)  # several can tie at the end of a range
         gain = (best - objectives[0, :, 0]).clamp(min=0).quantile(_SURE).item() * abs(aim.scale)
-        wins = torch.zeros_like(decisions[:, 0]).index_add_(0, winners, (best > -torch.inf).to(best) / len(best))
+        wins = (winners / winners.sum(0).clamp(min=1)).mean(-1)
 
         apart = 0 if belief.domain.is_enumerated else RIVALS_APART
         order = quantile(objectives[..., 0]).argsort(descending=True)  # among those that never win
@@ -99,11 +104,12 @@ class Assessor:
         heads = distinct(decisions[:1], decisions[order], apart, len(decisions))
         gaps = largest_differences(heads, decisions)
         chances = torch.zeros_like(heads[:, 0]).index_add_(0, gaps.argmin(0), wins)
-        leaders = [Leader(parameters, own.value, own.interval, chances[0].item(), self._runs(x))]
+        leaders = [Leader(parameters, own.value, own.interval, chances[0].item(), chance, self._runs(x))]
         for head in (1 + chances[1:].argsort(descending=True, stable=True)[: _LEADERS - 1]).tolist():
             rival, doubts = heads[head], objectives[gaps[head].argmin(), :, 0]
-            figures = _summary(adviser.value.samples(rival[None])[0, :, 0], doubts, aim.in_units)
-            leaders.append(Leader(belief.domain.decode(rival), *figures, chances[head].item(), self._runs(rival)))
+            values, within = belief.goals.judge(adviser.value.samples(rival[None])[0])
+            figures = *_summary(values[:, 0], doubts, aim.in_units), chances[head].item(), within.double().mean().item()
+            leaders.append(Leader(belief.domain.decode(rival), *figures, self._runs(rival)))
         return leaders, gain
 
     def _runs(self, x: Tensor) -> int:

@@ -27,20 +27,23 @@ ROUNDING = 0.01  # a real value within this share of its range from a planned on
 class Ledger:
     """Rows in the order told. Each outcome is a number, ``FAILED`` or ``None``.
 
-    A row with any number is finished. Without one it has failed if any outcome has, and is pending otherwise.
-    Only a finished row is sure to have every context. Those of a pending row are part of the plan if they are
-    ``chosen``, and otherwise a forecast.
+    Only the ``wanted`` outcomes, those with a goal or a limit, decide a row's state: it has failed if any has, is
+    otherwise finished if any is a number, and is pending if not. Numbers count in failed rows too, and only a row with
+    one is sure to have every context. Those of a pending row are part of the plan if they are ``chosen``, and otherwise
+    a forecast.
     """
 
-    def __init__(self, decisions: Space, contexts: Space, outcomes: Sequence[str], chosen: bool) -> None:
-        self.decisions, self.contexts, self.outcomes = decisions, contexts, list(outcomes)
+    def __init__(
+        self, decisions: Space, contexts: Space, outcomes: Sequence[str], wanted: Sequence[str], chosen: bool
+    ) -> None:
+        self.decisions, self.contexts, self.outcomes, self.wanted = decisions, contexts, list(outcomes), list(wanted)
         self.kinds = decisions.parameters | contexts.parameters
         self.planned = self.kinds if chosen else decisions.parameters
         self.rows: list[Row] = []
 
     def state(self, row: Row) -> str:
-        values = [row[name] for name in self.outcomes]
-        return "finished" if float in map(type, values) else FAILED if FAILED in values else "pending"
+        values = [row[name] for name in self.wanted]
+        return FAILED if FAILED in values else "finished" if float in map(type, values) else "pending"
 
     @property
     def finished(self) -> list[Row]:
@@ -58,6 +61,12 @@ class Ledger:
     def ended(self) -> list[Row]:
         """The finished rows and the failed ones."""
         return [row for row in self.rows if self.state(row) != "pending"]
+
+    @property
+    def awaiting(self) -> list[Row]:
+        """The finished rows that lack an outcome which no later row has either, as when an assay is still out."""
+        latest = min(max(self.having(name), default=-1) for name in self.wanted)
+        return [row for row in self.rows[latest + 1 :] if self.state(row) == "finished"]
 
     def having(self, outcome: str) -> dict[int, Row]:
         """Return the rows that have a number for an outcome, by their positions."""
@@ -96,12 +105,13 @@ class Ledger:
                 new.append(self._check(given))
             except ValueError as error:
                 raise ValueError(f"Row {label}: {error}. Nothing was recorded.") from None
-        rows = self.rows + new
+        rows = self._completed(new)
         settled = self._matches(rows, lambda plan, result: (plan < len(self.rows)) & (result >= len(self.rows)))
         if len(rows) - len(settled) > MAX_ROWS:
             raise ValueError(f"A study holds at most {MAX_ROWS:,} rows, for an exact GP. Nothing was recorded.")
         for result, plan in settled.items():
-            rows[plan] = {name: value for name, value in rows[plan].items() if name in self.planned} | rows[result]
+            noted = {name: rows[plan][name] for name in self.outcomes if rows[result][name] is None}
+            rows[plan] = {name: rows[plan][name] for name in self.planned if name in rows[plan]} | rows[result] | noted
         self.rows = [row for position, row in enumerate(rows) if position not in settled]
 
     def answered(self) -> dict[int, int]:
@@ -143,8 +153,24 @@ class Ledger:
                 outcomes[name] = FAILED if failed else None if value is None else as_number(value)
             except ValueError as error:
                 raise ValueError(f"{name!r}: {error}; {hint}") from None
-        finished = self.state(outcomes) == "finished"
-        return decision | (self.contexts.check(row) if finished else self.contexts.check_known(row)) | outcomes
+        measured = any(isinstance(outcomes[name], float) for name in self.wanted)
+        return decision | (self.contexts.check(row) if measured else self.contexts.check_known(row)) | outcomes
+
+    def _completed(self, new: list[Row]) -> list[Row]:
+        """Return the rows with the new ones. One that repeats a finished row and fills a gap in it takes its place."""
+        rows, partial = list(self.rows), defaultdict(list)
+        for position, row in enumerate(rows):
+            if None in map(row.get, self.outcomes) and self.state(row) == "finished":
+                partial[tuple(map(row.get, self.kinds))].append(position)
+        for row in new:
+            for position in (alike := partial[tuple(map(row.get, self.kinds))]):
+                if row != rows[position] and all(rows[position][name] in (None, row[name]) for name in self.outcomes):
+                    rows[position] = row
+                    alike.remove(position)
+                    break
+            else:
+                rows.append(row)
+        return rows
 
     def _matches(self, rows: list[Row], allowed: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> dict[int, int]:
         """Pair as many results as can be with pending rows, and return the position of each one's.

@@ -24,7 +24,7 @@ from phidro.study.noise import InputNoise
 from phidro.study.outcomes import Outcome, Wish, standardised, wishes_of
 from phidro.study.reference import Reference, WeightedContexts
 from phidro.study.results import MOST_ROUGH_CONTEXTS, Results, inputs_of
-from phidro.study.suspects import suspects
+from phidro.study.suspects import is_far, suspects
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Knowledge:
     rule: RadiusRule
     noise: InputNoise | None
     method: Method
+    n_initial: int
     refit_every: int
     seed: int
     device: torch.device
@@ -51,9 +52,14 @@ class Knowledge:
         return wishes_of(self.outcomes)
 
     @property
-    def modelled(self) -> list[str]:
-        """The outcomes of which something is wanted, with that of the first goal first."""
-        return list(dict.fromkeys(wish.outcome for wish in self.wishes))
+    def is_initial(self) -> bool:
+        """Whether the initial design is still going on."""
+        return len(self.ledger.finished) < self.n_initial or not all(map(self.ledger.having, self.ledger.wanted))
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether no goal has yet been seen to depend on the decision."""
+        return all(self.ledger.is_flat(wish.outcome) for wish in self.wishes if not wish.is_limit)
 
     def holding(self, fixed: Mapping[str, Any] | None) -> Self:
         """Return what is known once some parameters and contexts are fixed."""
@@ -63,6 +69,8 @@ class Knowledge:
         if unknown := [name for name in fixed or {} if name not in self.ledger.kinds]:
             raise ValueError(f"fixed names {unknown[0]!r}, which is not one of {list(self.ledger.kinds)}.")
         known = Space({name: kind for name, kind in contexts.items() if name in (fixed or {})}).check(fixed or {})
+        if far := [name for name, value in known.items() if is_far(contexts[name], value)]:
+            raise ValueError(f"fixed {far[0]!r} is {known[far[0]]:g}, far outside its range; mend one or the other.")
         held = {name: value for name, value in (fixed or {}).items() if name not in contexts}
         return replace(self, domain=self.equipment.domain(held), known=known)
 
@@ -92,7 +100,7 @@ class Knowledge:
     def belief(self, ball: Ball) -> Belief:
         """Return the belief under a ball. Every outcome that is modelled must have a result."""
         ledger, few = self.ledger, len(ball.contexts) <= MOST_ROUGH_CONTEXTS
-        results = {name: self._results(name, [*ledger.having(name).values()], few) for name in self.modelled}
+        results = {name: self._results(name, [*ledger.having(name).values()], few) for name in self.ledger.wanted}
         first, *_ = outcomes = list(results.values())
         goals, aims = standardised(
             self.wishes, {name: (its.level, its.scale) for name, its in results.items()}, first.points
@@ -104,10 +112,12 @@ class Knowledge:
     @contextmanager
     def advised(self, radius: float | None = None) -> Iterator[tuple[Adviser, WeightedContexts]]:
         """Nothing within depends on the pending rows."""
-        if missing := [name for name in self.modelled if not self.ledger.having(name)]:
+        if missing := [name for name in self.ledger.wanted if not self.ledger.having(name)]:
             raise ValueError(
                 f"There is nothing to recommend from yet; at least one experiment must have {missing[0]!r}."
             )
+        if not self.ledger.finished:
+            raise ValueError("There is nothing to recommend from yet; every experiment has failed in some outcome.")
         with self.seeded(self.ledger.finished):
             # One level stands for the worst of several only where small values are the bad ones.
             alike = self.method._sees_untried_levels_alike and self.method._has_default_model and self.noise is None
@@ -117,11 +127,12 @@ class Knowledge:
             yield Adviser(self.belief(ball), columns), reference
 
     def assessor(self, adviser: Adviser, reference: WeightedContexts) -> Assessor:
-        return Assessor(adviser, self.ledger, reference, partial(self.ball, 0), list(self.suspects(adviser.belief)))
+        suspected, early = list(self.suspects(adviser.belief)), self.is_initial or self.is_flat
+        return Assessor(adviser, self.ledger, reference, partial(self.ball, 0), suspected, early)
 
     def suspects(self, belief: Belief) -> dict[int, list[str]]:
         """Return the reasons to doubt rows, by their positions."""
-        pairs = zip(self.modelled, belief.outcomes, strict=True)
+        pairs = zip(self.ledger.wanted, belief.outcomes, strict=True)
         return suspects(self.ledger, self.outcomes, {name: results.surprising for name, results in pairs})
 
     def _results(self, name: str, rows: list[Row], few_contexts: bool) -> Results:

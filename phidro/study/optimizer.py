@@ -24,7 +24,7 @@ from phidro.study.history import Ledger, Rows
 from phidro.study.knowledge import Knowledge
 from phidro.study.method import Method
 from phidro.study.noise import InputNoise, error_name
-from phidro.study.outcomes import Outcome, as_outcomes, wishes_of
+from phidro.study.outcomes import Outcome, as_outcomes, wanted_of, wishes_of
 from phidro.study.recommendation import Recommendation, Sweep
 from phidro.study.reference import GivenReference, ObservedReference, Reference
 from phidro.study.rules import Rule, SpaceFilling, Tallies, Unfinished, fill_batch, finished_cells
@@ -115,8 +115,8 @@ class Optimizer:
                 "No ball around observed values of a Real context can cover its distribution; use radius='decay:2.71', "
                 "'value:LEVEL' or a constant."
             )
-        self._choose_context, self._n_initial = choose_context and bool(contexts), n_initial
-        self._history = Ledger(decisions, space, list(outcomes), self._choose_context)
+        self._choose_context = choose_context and bool(contexts)
+        self._history = Ledger(decisions, space, list(outcomes), wanted_of(outcomes), self._choose_context)
         self._knowledge = Knowledge(
             ledger=self._history,
             outcomes=outcomes,
@@ -126,6 +126,7 @@ class Optimizer:
             rule=rule,
             noise=InputNoise(input_noise, decisions) if input_noise else None,
             method=method,
+            n_initial=n_initial,
             refit_every=refit_every,
             seed=int(seed),
             device=usable(device),
@@ -175,7 +176,8 @@ class Optimizer:
         An outcome of ``None``, or an empty cell of a DataFrame, marks a pending experiment, and ``"failed"`` a failed
         one; these may lack contexts. Within one call, every row is its own experiment. A result takes the place of a
         pending row from an earlier call whose parameters, and contexts if these are chosen, it matches up to rounding.
-        Of several outcomes, a row may lack some. If any row is wrong, none is kept.
+        Of several outcomes, a row may lack some; tell the whole row again to add them. If any row is wrong, none is
+        kept.
         """
         self._history.add(rows)
 
@@ -190,7 +192,7 @@ class Optimizer:
         knowledge, history, chosen = self._knowledge.holding(fixed), self._history, self._choose_context
         with knowledge.seeded(history.rows):
             method, wishes, ball, contexts = knowledge.method, knowledge.wishes, None, []
-            initial = len(history.finished) < self._n_initial or not all(map(history.having, knowledge.modelled))
+            initial = knowledge.is_initial
             at_random = not initial and method.acquisition is None
             unfinished = Unfinished.among(history, knowledge.device)
             if chosen or not (initial or at_random):
@@ -199,7 +201,7 @@ class Optimizer:
                 contexts = self._printable(reference.rows, knowledge) if chosen else reference.rows
             if at_random:
                 rule: Rule = SpaceFilling(knowledge.domain.random(16 * n + 256), ball, None)
-            elif initial or ball is None or all(history.is_flat(wish.outcome) for wish in wishes if not wish.is_limit):
+            elif initial or ball is None or knowledge.is_flat:
                 rule = self._space_filling(knowledge, n, ball, contexts, initial)  # a flat model would visit the edges
             else:
                 plain = len(wishes) == 1 and wishes[0].kind != "target"

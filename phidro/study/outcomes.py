@@ -93,6 +93,11 @@ def as_outcomes(outcome: str | Mapping[str, Outcome], maximize: bool) -> dict[st
     return {name: replace(each, goal="maximize" if maximize else "minimize") for name, each in outcomes.items()}
 
 
+def wanted_of(outcomes: Mapping[str, Outcome]) -> list[str]:
+    """Return the outcomes that have a goal or a limit, with that of the first goal first."""
+    return list(dict.fromkeys(wish.outcome for wish in wishes_of(outcomes)))
+
+
 def wishes_of(outcomes: Mapping[str, Outcome]) -> list[Wish]:
     """Return the goals and targets, and then the limits."""
     wishes = [Wish(name, each.goal, None) for name, each in outcomes.items() if each.goal]

@@ -41,6 +41,7 @@ class Leader:
         interval: As in a ``Recommendation``.
         probability_best: The chance that it is the best. Where decisions are too many to list, it stands for those
             around it.
+        probability_feasible: The chance that it meets all the limits.
         runs: How many finished experiments had this decision.
     """
 
@@ -48,6 +49,7 @@ class Leader:
     value: float
     interval: tuple[float, float]
     probability_best: float
+    probability_feasible: float
     runs: int
 
 
@@ -76,7 +78,8 @@ class Recommendation:
         probability_feasible: The chance that it meets all the limits.
         leaders: This decision, and then its likeliest rivals. With several goals there are none.
         probability_best: The chance that this is the best decision; ``None`` with several goals.
-        possible_gain: With a chance of 95%, no other decision beats it by more than this; ``None`` with several goals.
+        possible_gain: With a chance of 95%, no other decision beats it by more than this. ``None`` with several goals,
+            while the limits are likely to be broken, during the initial design, and while the outcome is constant.
     """
 
     parameters: Row

@@ -12,7 +12,7 @@ from phidro.ambiguity import AmbiguitySet
 from phidro.kernels import squared_distances
 from phidro.progress import counted
 from phidro.space import Domain, Row
-from phidro.study.history import ROUNDING, Ledger
+from phidro.study.history import FAILED, ROUNDING, Ledger
 from phidro.study.method import by_chance
 
 APART = 0.05  # of a parameter's range; nearer decisions are one choice
@@ -40,7 +40,7 @@ class Pick(NamedTuple):
 
 
 class Unfinished(NamedTuple):
-    """An experiment with no number for an outcome, encoded. ``context`` is ``None`` if it is not known."""
+    """An experiment that lacks a number, encoded. ``context`` is ``None`` if it is not known."""
 
     x: Tensor
     context: Tensor | None
@@ -48,12 +48,12 @@ class Unfinished(NamedTuple):
 
     @classmethod
     def among(cls, ledger: Ledger, device: torch.device) -> list[Self]:
-        """Return the failed rows and then the pending ones."""
+        """Return the failed rows, the pending ones, and those that await some of their outcomes."""
         worked = {tuple(map(row.get, ledger.planned)) for row in ledger.finished} if ledger.failed else set()
-        rows, experiments = ledger.failed + ledger.pending, []
+        rows, experiments = ledger.failed + ledger.pending + ledger.awaiting, []
         for row, x in zip(rows, ledger.decisions.encode(rows).to(device), strict=True):
             context, again = ledger.encoded_context(row), tuple(map(row.get, ledger.planned)) in worked
-            state = "pending" if ledger.state(row) == "pending" else "has also worked" if again else "failed"
+            state = "pending" if ledger.state(row) != FAILED else "has also worked" if again else FAILED
             experiments.append(cls(x, None if context is None else context.to(device), state))
         return experiments
 

@@ -38,6 +38,8 @@ def radius_from_shifts(
     """
     if not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1, such as 0.9; got {level!r}.")
+    if divergence == "wasserstein":
+        raise ValueError("Shifts are measured by a φ-divergence such as chi2, not by the Wasserstein distance.")
     found = np.sort(shifts(group_counts(contexts, by, bins), as_divergence(divergence)))
     return float(found[min(math.ceil((len(found) + 1) * level - 1e-9), len(found)) - 1])
 

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from phidro.gp import Family, Input
 from phidro.kernels import kernel_matrix
 from phidro.space import Numeric
+from phidro.space.parameters import Parameter
 from phidro.study.history import Ledger
 from phidro.study.outcomes import Outcome
 
@@ -20,6 +22,11 @@ _FEWEST = 5  # rows that another is judged against
 _BLOCK = 500  # rows that are predicted from each other
 
 
+def is_far(kind: Parameter, value: Any) -> bool:
+    """Return whether a value is so far outside its declared range that it looks mistyped."""
+    return isinstance(kind, Numeric) and kind.size > 1 and abs(kind.encode(value)[0] - 0.5) > 0.5 + _FAR
+
+
 def suspects(
     ledger: Ledger, outcomes: Mapping[str, Outcome], surprising: Mapping[str, list[int]]
 ) -> dict[int, list[str]]:
@@ -27,8 +34,7 @@ def suspects(
     reasons = defaultdict(list)
     for position, row in enumerate(ledger.rows):
         for name, kind in ledger.kinds.items() if ledger.state(row) != "pending" else ():
-            ranged = name in row and isinstance(kind, Numeric) and kind.size > 1
-            if ranged and abs(kind.encode(row[name])[0] - 0.5) > 0.5 + _FAR:
+            if name in row and is_far(kind, row[name]):
                 reasons[position].append(f"{name} {row[name]:g} is far outside its range")
     for name, outcome in outcomes.items():
         values, (low, high) = {position: row[name] for position, row in ledger.having(name).items()}, outcome._range

@@ -90,6 +90,14 @@ def test_the_first_twenty_mistakes_come_together_with_units_and_totals_named(rea
             read(text, replace(COLUMNS, parameters={"T": Real(0, 1)}))
 
 
+def test_a_note_or_a_typing_error_is_not_taken_for_totals_or_units(read):
+    assert len(read(f"rating,{HEADER}good,KOH,60,0,1\naverage,KOH,70,0,2\n").rows) == 2
+    with pytest.raises(ValueError, match="column 'T': '20 C' is not a number"):
+        read(HEADER + "KHO,20 C,,\n")
+    with pytest.raises(ValueError, match=r"row 3, column 'lot': '0\.2' is ambiguous among percentages"):
+        read(HEADER + "KOH,60,10%,1\nKOH,60,0.2,1\n")
+
+
 @pytest.mark.parametrize(
     ("text", "value"),
     [

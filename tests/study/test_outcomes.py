@@ -114,13 +114,71 @@ def test_a_row_may_lack_some_outcomes_and_the_history_is_still_the_whole_state()
     assert len(optimizer.ask(2)) == 2
     with pytest.raises(ValueError, match="must have 'z'"):
         optimizer.recommend()
-    optimizer.tell([{"x": x / 4, "c": c, "z": x / 4 + c, "y": "failed"} for x in range(5) for c in (0, 1)])
+    optimizer.tell([{"x": x / 4, "c": c, "z": x / 4 + c} for x in range(5) for c in (0, 1)])
     optimizer.tell([{"x": 0.1, "y": None}])
     choice = optimizer.recommend()
     assert (choice.parameters["x"], choice.failure_risk) == (pytest.approx(0.6, abs=0.03), 0)
     twin = study(outcomes, None, xs=[])
     twin.tell(optimizer.history)
     assert twin.ask() == optimizer.ask()
+
+
+def test_a_failure_counts_although_another_outcome_has_a_number():
+    def measure(x, c):
+        return {"y": "failed" if x > 0.7 else x, "z": x, "cost": 3 * x}
+
+    for z in (Outcome(), Outcome(at_most=2)):
+        optimizer = study({"y": BEST, "z": z, "cost": Outcome()}, measure)
+        assert 0.55 < optimizer.recommend().parameters["x"] < 0.7
+        assert optimizer.assess({"x": 1}).failure_risk > 0.9
+
+
+def test_a_row_is_completed_later_and_is_not_asked_for_meanwhile():
+    outcomes = {"y": BEST, "z": Outcome(at_most=2), "cost": Outcome()}
+    optimizer = study(outcomes, lambda x, c: {"y": math.sin(9 * x) + c, "z": x}, [0, 0.3, 0.6, 1], choose_context=True)
+    [first] = optimizer.ask()
+    optimizer.tell(first | {"cost": 7})
+    optimizer.tell(first | {"z": 0.5})
+    [second] = optimizer.ask()
+    assert abs(second["x"] - first["x"]) > 0.01 or second["c"] != first["c"]
+    optimizer.tell(whole := first | {"y": 1.0, "z": 0.5, "cost": 7})
+    assert optimizer.history[8:].to_dict("records") == [whole]
+    optimizer.tell(whole)
+    assert len(optimizer.history) == 10  # a replicate
+
+
+def test_no_gain_is_given_while_the_results_cannot_show_it():
+    assert study({"y": BEST}, lambda x, c: {"y": 0}).recommend().possible_gain is None
+    assert study({"y": BEST}, lambda x, c: {"y": x}, [0, 1]).recommend().possible_gain is None
+    with pytest.warns(UserWarning, match="No decision is likely"):
+        choice = study({"y": BEST, "z": Outcome(at_most=-1)}, lambda x, c: {"y": x, "z": x}).recommend()
+    assert choice.possible_gain is None
+    assert max(each.probability_feasible for each in choice.leaders) < 0.01
+
+
+def listed(outcomes, measure):
+    optimizer = Optimizer({"k": Categorical([0, 1, 2])}, {"c": Real(0, 1)}, outcomes, **BALL)
+    optimizer.tell([{"k": k, "c": c} | measure(k, c) for k in range(3) for c in (0, 1)] * 2)
+    return optimizer
+
+
+def test_a_frontier_with_no_feasible_or_safe_decision_has_the_nearest():
+    outcomes = {"y": BEST, "w": BEST, "z": Outcome(at_most=-5)}
+    with pytest.warns(UserWarning, match="No decision is likely"):
+        [nearest] = listed(outcomes, lambda k, c: {"y": k, "w": -k, "z": k}).frontier()
+    assert nearest.parameters == {"k": 0}
+    failing = listed({"y": BEST, "w": BEST}, lambda k, c: {"y": "failed" if k == 2 else k, "w": -k})
+    assert [each.failure_risk > 0.9 for each in failing.frontier(fixed={"k": 2})] == [True]
+
+
+def test_decisions_at_the_end_of_a_range_share_the_chance_of_being_best():
+    choice = listed({"y": Outcome(high=100, noise=0.1)}, lambda k, c: {"y": 104 if k else 50}).recommend()
+    assert [each.probability_best for each in choice.leaders] == pytest.approx([0.5, 0.5, 0], abs=0.05)
+
+
+def test_a_fixed_context_far_outside_its_range_is_refused():
+    with pytest.raises(ValueError, match="fixed 'c' is 80, far outside its range"):
+        study({"y": BEST}, lambda x, c: {"y": x}).ask(fixed={"c": 80})
 
 
 def test_no_prediction_leaves_the_range_but_a_measurement_may():
