@@ -1,31 +1,60 @@
-"""Total information of design policies: python -m benchmarks.design_policies death|random|greedy [seed]."""
+"""What policies gather on five published tasks: python -m benchmarks.design_policies TASK POLICY ROLLOUTS [SEED].
+
+A policy is random, greedy, lookahead, or network:SECONDS. The sPCE is a lower bound on that with 1e9 contrasts.
+"""
 
 import math
 import sys
 import time
 
 import torch
+from torch.distributions import Uniform
 
 from phidro import design
-from tests.design.problems import PROBLEMS, standard_normal, tensor
+from phidro.design.model.likelihood import DesignModel
+from phidro.design.sequential.evaluation import Proposed, played
+from phidro.seeding import seeded
+from tests.design.problems import TASKS, standard_normal
 
-DEATH, LOCATION = PROBLEMS["death_process_dad"], PROBLEMS["location_finding_1"]
-TIMES = torch.logspace(math.log10(0.3), math.log10(30), 41, dtype=torch.float64).unsqueeze(-1)
-PLANE = tensor([[-4, -4], [4, 4]])
+CONTRASTS, PROPOSED, HORIZON = 10**9, 4096, 3
 
-# Problem, policy, steps, rollouts and contrasts.
-RUNS = {
-    "death": (DEATH, design.GreedyPolicy(*DEATH, candidates=TIMES), 4, 2048, None),
-    "random": (LOCATION, design.random_policy(standard_normal(2)), 30, 768, 500_000),
-    "greedy": (LOCATION, design.GreedyPolicy(*LOCATION, PLANE), 30, 32, 500_000),
-}
+
+def build(task, name, seed):
+    prior, likelihood, bounds, steps = TASKS[task]
+    if name == "random":
+        return design.random_policy(standard_normal(2) if task == "location" else Uniform(*bounds))
+    if name == "greedy":
+        return design.GreedyPolicy(prior, likelihood, bounds, seed=seed)
+    if name == "lookahead":
+        return design.LookaheadPolicy(prior, likelihood, bounds, steps=steps, horizon=HORIZON, seed=seed)
+    return design.train_policy(
+        prior, likelihood, bounds, steps, seconds=float(name.removeprefix("network:")), seed=seed
+    )
+
+
+def figures(fits, terms):
+    """Return each rollout's sPCE, and its lower and upper bound on the information."""
+    shares, total = terms.softmax(-1), terms.logsumexp(-1, keepdim=True)
+    information = fits - total + math.log(PROPOSED + 1)
+    capped = math.log(CONTRASTS + 1) - (math.log(CONTRASTS) - information).logaddexp(torch.zeros(()))
+    spce, lower = ((shares * each).where(shares > 0, 0).sum(-1) for each in (capped, information))
+    return torch.stack([spce, lower, lower + total[:, 0] - terms[:, 1:].logsumexp(-1) - math.log1p(1 / PROPOSED)], -1)
+
+
+@torch.no_grad()
+def measure(task, name, rollouts, seed):
+    prior, likelihood, _, steps = TASKS[task]
+    model, policy = DesignModel(prior, likelihood), build(task, name, seed)
+    with seeded(seed):
+        truths, started = model.prior.sample(rollouts), time.process_time()
+        histories = played(model, policy, truths, steps)
+        each = (time.process_time() - started) / rollouts / steps
+        found = torch.cat([figures(*block) for block in Proposed(model, histories, truths).contrasts(PROPOSED)])
+    cells = [f"{column.mean():.2f} ± {column.std() / rollouts**0.5:.2f}" for column in found.T]
+    return "| " + " | ".join([task, name, f"{rollouts:,}", *cells, f"{1000 * each:.2g}"]) + " |"
+
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    problem, policy, steps, rollouts, contrasts = RUNS[sys.argv[1]]
-    seed, started = int(sys.argv[2]) if sys.argv[2:] else 0, time.perf_counter()
-    total = design.evaluate_policy(*problem, policy, steps, rollouts=rollouts, contrasts=contrasts, seed=seed)
-    print(
-        f"value {total.value:.3f}, lower {total.lower:.3f}, upper {total.upper:.3f}, noise {total.noise:.3f}, "
-        f"{time.perf_counter() - started:.0f} s"
-    )
+    print("| Task | Policy | Rollouts | sPCE | Lower | Upper | ms a decision, in a batch |")
+    print(measure(sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4]) if sys.argv[4:] else 0))

@@ -6,20 +6,29 @@ from phidro.design.estimators.criteria import (
     worst_case_expected_gain,
 )
 from phidro.design.estimators.estimate import Estimate, Samples, UnresolvedWarning
-from phidro.design.model.likelihood import Likelihood, NoGradientError
+from phidro.design.model.censored import Censored
+from phidro.design.model.likelihood import Likelihood
 from phidro.design.model.prior import Particles
+from phidro.design.model.rescue import NoGradientError
 from phidro.design.optimize import Criterion, OptimalDesign, Search, optimize_design
-from phidro.design.sequential.adaptive import AdaptiveDesign, GreedyPolicy
-from phidro.design.sequential.policies import Policy, evaluate_policy, fixed_policy, random_policy
-from phidro.design.sequential.smc import History, Observation
+from phidro.design.sequential.adaptive import AdaptiveDesign
+from phidro.design.sequential.evaluation import evaluate_policy
+from phidro.design.sequential.network import NetworkPolicy
+from phidro.design.sequential.planning import GreedyPolicy, LookaheadPolicy
+from phidro.design.sequential.rollouts import BatchPolicy, History, Observation, Policy, fixed_policy, random_policy
+from phidro.design.sequential.training import train_policy
 
 __all__ = [
     "AdaptiveDesign",
+    "BatchPolicy",
+    "Censored",
     "Criterion",
     "Estimate",
     "GreedyPolicy",
     "History",
     "Likelihood",
+    "LookaheadPolicy",
+    "NetworkPolicy",
     "NoGradientError",
     "Observation",
     "OptimalDesign",
@@ -34,5 +43,6 @@ __all__ = [
     "fixed_policy",
     "optimize_design",
     "random_policy",
+    "train_policy",
     "worst_case_expected_gain",
 ]

@@ -9,8 +9,11 @@ import torch
 from scipy.optimize import brentq
 from torch.distributions import (
     Bernoulli,
+    Beta,
     Binomial,
+    Dirichlet,
     Distribution,
+    HalfNormal,
     Independent,
     LogNormal,
     Multinomial,
@@ -18,6 +21,8 @@ from torch.distributions import (
     Uniform,
     constraints,
 )
+
+from phidro.design import Censored
 
 REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_text())
 
@@ -100,6 +105,26 @@ def pharmacokinetic(theta, times):
     return Independent(Normal(mean, (0.01 * mean**2 + 0.1).sqrt()), 1)
 
 
+def baskets(theta, design):
+    """How much more one basket of three goods is liked than another, as the logit of a slider that has stops."""
+    rho, shares, utility = theta[..., :1, None], theta[..., None, 1:4], theta[..., 4].exp()
+    goods, stop = design.unflatten(-1, (2, 3)), math.log(2**22 - 1)
+    powers = (rho * goods.clamp(min=1e-100).log()).exp()
+    first, second = ((shares * powers).sum(-1).log() / rho[..., 0]).exp().unbind(-1)
+    distance = (goods[..., 0, :] - goods[..., 1, :]).norm(dim=-1)
+    return Censored(Normal(utility * (first - second), 0.005 * utility * (1 + distance)), -stop, stop)
+
+
+def discounting(theta, design):
+    """Whether 100 after a delay, of which the design has ln(1 + days), is preferred to a sum today."""
+    worth = 100 / (1 + theta[..., 0].exp() * design[..., 0].expm1())
+    return Bernoulli(0.01 + 0.98 * torch.special.ndtr((worth - design[..., 1]) / theta[..., 1]))
+
+
+def michaelis_menten(theta, design):
+    return Normal(theta[..., 0] * design[..., 0] / (theta[..., 1] + design[..., 0]), 2.5)
+
+
 PROBLEMS = {
     "ab_test": (Independent(Normal(tensor([0.0, 0.0]), tensor([10.0, 1.82])), 1), ab_test),
     "huan_marzouk_1": (Independent(Uniform(tensor([0.0]), 1.0), 1), huan_marzouk),
@@ -109,4 +134,18 @@ PROBLEMS = {
     "psychometric_1p": (Independent(Normal(tensor([7.0]), 2.0), 1), psychometric),
     "location_finding_1": (standard_normal(4), location_finding),
     "pharmacokinetic": (Independent(Normal(tensor([1.0, 0.1, 20.0]).log(), 0.05**0.5), 1), pharmacokinetic),
+}
+
+# Each has a prior, a likelihood, the bounds of a design and a number of steps.
+TASKS = {
+    "location": (*PROBLEMS["location_finding_1"], tensor([[-4, -4], [4, 4]]), 30),
+    "ces": (
+        [Beta(tensor(1), tensor(1)), Dirichlet(tensor([1, 1, 1])), Normal(tensor(1), 3)],
+        baskets,
+        tensor([[0] * 6, [100] * 6]),
+        10,
+    ),
+    "discounting": ([Normal(tensor(-4.25), 1.5), HalfNormal(tensor(2))], discounting, tensor([[0, 0], [10, 100]]), 20),
+    "pharmacokinetic": (*PROBLEMS["pharmacokinetic"], tensor([[0], [24]]), 10),
+    "michaelis_menten": (Uniform(tensor([20, 20]), 200), michaelis_menten, tensor([[0], [400]]), 20),
 }

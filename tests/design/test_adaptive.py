@@ -19,7 +19,7 @@ from phidro.design import (
     random_policy,
 )
 from phidro.design.model.likelihood import DesignModel
-from phidro.design.sequential.policies import _contrast, _roll_out
+from phidro.design.sequential.evaluation import _contrast, played
 from phidro.seeding import seeded
 from tests.design.problems import PROBLEMS, linear, standard_normal, tensor
 
@@ -149,10 +149,10 @@ def test_dropping_hopeless_rivals_leaves_the_bounds_as_they_were():
     model = DesignModel(*LOCATION)
     with seeded(0):
         truth, rivals = model.prior.sample(), model.prior.sample(5000)
-        rollout = _roll_out(model, random_policy(standard_normal(2)), truth, 20)
-    fits = sum(LOCATION[1](torch.cat([truth[None], rivals]), d).log_prob(y) for d, y in rollout.history)
+        [history] = played(model, random_policy(standard_normal(2)), truth[None], 20)
+    fits = sum(LOCATION[1](torch.cat([truth[None], rivals]), d).log_prob(y) for d, y in history)
     evidence = fits.logsumexp(0) - math.log(5001)
-    lower, gap = _contrast(model, rollout, rivals)
+    lower, gap = _contrast(model, history, truth, rivals)
     assert (fits < fits.max() - 30).double().mean() > 0.5
     assert lower == pytest.approx((fits.softmax(0) @ fits - evidence).item(), abs=1e-4)
     assert gap == pytest.approx((evidence - fits[1:].logsumexp(0)).item() + math.log(5000), abs=1e-4)

@@ -6,7 +6,6 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
 
 from phidro.design.estimators import nested
 from phidro.design.estimators.estimate import Bracket, Estimate, Samples, estimate
@@ -14,6 +13,7 @@ from phidro.design.estimators.importance import Posteriors
 from phidro.design.estimators.nested import Trials
 from phidro.design.estimators.nuisance import factorize, nuisance_posteriors
 from phidro.design.model.likelihood import DesignModel, Likelihood
+from phidro.design.model.prior import Prior
 from phidro.design.model.quasi_random import sobol
 from phidro.divergences import Divergence, WorstCase, worst_case
 
@@ -21,7 +21,7 @@ _LOG_TINY = -700.0  # stands in for ln 0 where it is multiplied by 0
 
 
 def expected_information_gain(
-    prior: Distribution,
+    prior: Prior,
     likelihood: Likelihood,
     design: Tensor,
     *,
@@ -33,7 +33,7 @@ def expected_information_gain(
     """Estimate E[ln p(y | theta, d) - ln p(y | d)] in nats: prior entropy less expected posterior entropy.
 
     Args:
-        prior: a distribution over parameter vectors (p,).
+        prior: a distribution over parameter vectors (p,), or a list of independent ones.
         likelihood: maps theta (..., p) and design (..., d) to a distribution with their broadcast batch shape.
         design: (..., d). The estimate has shape (...).
         target: the indices of the parameters to learn about; the rest are nuisance. The prior must then be
@@ -49,9 +49,9 @@ def expected_information_gain(
         model = factorize(model, wanted, nuisance)
 
     def gain(model: DesignModel, trials: Trials) -> Bracket:
-        total, gap = _information(*nested.average_posteriors(model, trials))
+        total, _, gap = whole = information_bound(model, trials)
         if not nuisance:
-            return Bracket(total, torch.zeros_like(gap), gap)
+            return whole
         # The chain rule: I(target; y) = I(theta; y) - I(nuisance; y | target).
         wasted, wasted_gap = _information(*nuisance_posteriors(model, trials, wanted, nuisance))
         return Bracket(total - wasted, wasted_gap, gap)
@@ -60,7 +60,7 @@ def expected_information_gain(
 
 
 def expected_posterior_variance(
-    prior: Distribution,
+    prior: Prior,
     likelihood: Likelihood,
     design: Tensor,
     *,
@@ -87,7 +87,7 @@ def expected_posterior_variance(
 
 
 def worst_case_expected_gain(
-    prior: Distribution,
+    prior: Prior,
     likelihood: Likelihood,
     design: Tensor,
     divergence: str | Divergence,
@@ -124,6 +124,12 @@ def worst_case_expected_gain(
         return Bracket(result.value, below, above)
 
     return estimate(gain, DesignModel(prior, likelihood), design, tolerance=tolerance, samples=samples, seed=seed)
+
+
+def information_bound(model: DesignModel, trials: Trials) -> Bracket:
+    """Return the gain about all the parameters."""
+    total, gap = _information(*nested.average_posteriors(model, trials))
+    return Bracket(total, torch.zeros_like(gap), gap)
 
 
 def _information(weights: Tensor, own: Posteriors, other: Posteriors) -> tuple[Tensor, Tensor]:

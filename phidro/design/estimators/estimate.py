@@ -9,13 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from phidro.design.estimators.nested import Trials
+from phidro.design.estimators.nested import Trials, outcome_form
 from phidro.design.model.likelihood import DesignModel, fitting
 from phidro.design.model.quasi_random import shifted, sobol_net
 from phidro.memory import KnownSlopes
 from phidro.seeding import seeded
 
-_MAX_SOBOL_OUTCOME = 64  # Sobol points gain nothing in more dimensions
 # No larger sample follows one that took this much work per design. A bias is worth more effort than noise is.
 _ENOUGH_FOR_BIAS, _ENOUGH_FOR_NOISE = 2**32, 2**27
 _MAX_DRAWS = 2**19  # nor one with this many draws from the prior, which must all fit in memory
@@ -53,10 +52,9 @@ Statistic = Callable[[DesignModel, Trials], Bracket]
 def replicate(statistic: Statistic, model: DesignModel, designs: Tensor, sizes: Samples) -> Bracket:
     """Return the statistic for each replicate and design, (replicates, designs, ...). Designs share their draws."""
     prior, copies, device = model.prior, sizes.replicates, designs.device
-    probe = model.outcomes(prior.example.expand(2, 3, -1), designs[:1, None].detach())
-    width, example = probe.event_shape.numel(), None if probe.has_rsample else probe.sample()
-    net = sobol_net(sizes.inner, prior.size + (width if width <= _MAX_SOBOL_OUTCOME else 0))
-    noise = shifted(net[: sizes.outer, prior.size :], copies).to(device) if width <= _MAX_SOBOL_OUTCOME else None
+    width, example = outcome_form(model, designs)
+    net = sobol_net(sizes.inner, prior.size + width)
+    noise = shifted(net[: sizes.outer, prior.size :], copies).to(device) if width else None
 
     def draw() -> Tensor:
         return prior.draw(shifted(net[:, : prior.size], copies)).to(device)
@@ -78,9 +76,9 @@ def replicate(statistic: Statistic, model: DesignModel, designs: Tensor, sizes: 
             picked = finite.pick_evenly(shifted(net[: sizes.outer, :1], copies)[..., 0])
             truth, importance = (part.to(device) for part in picked)
 
-    def run(index: Tensor) -> Bracket:
+    def trials(index: Tensor) -> Trials:
         copy, inner = index // len(designs), own[index // len(designs)]
-        trials = Trials(
+        return Trials(
             design=designs[index % len(designs)],
             truth=truth[copy],
             noise=None if noise is None else noise[copy],
@@ -91,12 +89,17 @@ def replicate(statistic: Statistic, model: DesignModel, designs: Tensor, sizes: 
             example=example,
             importance=1.0 if importance is None else importance[copy],
         )
-        return _with_slope(statistic, model, trials)
 
-    size = fitting(sizes.inner * max(width, 16), designs)
-    blocks = torch.arange(copies * len(designs), device=device).split(size)
-    parts = [run(block) for block in blocks]
-    return Bracket(*(torch.cat(part).unflatten(0, (copies, -1)) for part in zip(*parts, strict=True)))
+    parts = over_trials(statistic, model, trials, copies * len(designs), sizes.inner * max(width or 256, 16), designs)
+    return Bracket(*(part.unflatten(0, (copies, -1)) for part in parts))
+
+
+def over_trials(
+    statistic: Statistic, model: DesignModel, trials: Callable[[Tensor], Trials], count: int, size: int, like: Tensor
+) -> Bracket:
+    """Return the statistic of so many trials, which are made in blocks from their numbers. Each has `size` entries."""
+    blocks = torch.arange(count, device=like.device).split(fitting(size, like))
+    return Bracket(*map(torch.cat, zip(*(_with_slope(statistic, model, trials(its)) for its in blocks), strict=True)))
 
 
 def _with_slope(statistic: Statistic, model: DesignModel, trials: Trials) -> Bracket:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from phidro.design.estimators.mixture import Mixture, fit_mixture
 from phidro.design.model.likelihood import DesignModel, fitting
+from phidro.design.model.prior import VectorPrior
 
 _PRIOR_SHARE = 0.1  # of each proposal: it caps the importance weights where the mixture misses a mode
 _WITNESSES = 32  # pilot draws, the likeliest, that a proposal is checked against
@@ -66,14 +67,13 @@ def narrow_posteriors(
     size, q = z.shape[1:]
     middle = z.median(1, keepdim=True).values
     spread = (z - middle)[0].abs().median(0).values
-    floor = model.prior.constrain(z)[1].nan_to_num(neginf=torch.inf).min() - 30
     z = torch.cat([z, middle + 2 * (z[:, : size // 2] - middle)], 1)  # the stretched copy reaches into the tails
-    effective, starts, witnesses = _scout(_Targets(model, y, design, floor), z, size, modes)
+    effective, starts, witnesses = _scout(_Targets(model, y, design), z, size, modes)
 
     hard = (effective * m / size < m**0.5).nonzero()
     for rows in hard.split(fitting(modes * q * max(draws, q * q) // 8, y)) if len(hard) else ():
         i, j = rows.unbind(-1)
-        targets = _Targets(model, y[i, j, None], design[i], floor)
+        targets = _Targets(model, y[i, j, None], design[i])
         with torch.no_grad():
             mixture = fit_mixture(targets.log_density, z[i[:, None], starts[i, j]], spread / 4)
             better = _variance_ratio(targets, mixture, z[i[:, None], witnesses[i, j]], size) < draws / m
@@ -90,38 +90,46 @@ class _Targets:
     model: DesignModel
     y: Tensor
     design: Tensor
-    floor: Tensor
-
-    def place(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        """As `prior.constrain`, but rule out what is e^30 times rarer than any draw: a likelihood may overflow."""
-        theta, log_prior = self.model.prior.constrain(z)
-        plausible = log_prior > self.floor
-        return theta.where(plausible.unsqueeze(-1), self.model.prior.example.to(theta)), log_prior.where(
-            plausible, -torch.inf
-        )
 
     def log_density(self, rows: Tensor, z: Tensor) -> Tensor:
-        theta, log_prior = self.place(z)
+        theta, log_prior = self.model.prior.place(z)
         return log_prior + self.model.log_likelihood(self.y[rows], theta, self.design[rows, None])
 
-    def propose(self, mixture: Mixture, n: int) -> Tensor:
-        prior, z = self.model.prior, mixture.sample(n)
+
+@dataclass(frozen=True)
+class Proposal:
+    """A mixture for each of r posteriors, with a share of the prior."""
+
+    prior: VectorPrior
+    mixture: Mixture
+
+    def sample(self, n: int) -> Tensor:
+        """Draw (r, n, q)."""
+        z = self.mixture.sample(n)
         fallback = torch.rand(z.shape[:2], device=z.device) < _PRIOR_SHARE
         if fallback.any():
-            z[fallback] = prior.unconstrain(prior.sample(int(fallback.sum()))).to(z)
+            z[fallback] = self.prior.unconstrain(self.prior.sample(int(fallback.sum()))).to(z)
         return z
 
+    def log_weights(self, z: Tensor, log_prior: Tensor) -> Tensor:
+        """Return ln(prior / proposal) at z."""
+        return -(_PRIOR_SHARE + (1 - _PRIOR_SHARE) * (self.mixture.log_prob(z) - log_prior).exp()).log()
 
-def _log_weights(mixture: Mixture, z: Tensor, log_prior: Tensor) -> Tensor:
-    """Return ln(prior / proposal) at z."""
-    return -(_PRIOR_SHARE + (1 - _PRIOR_SHARE) * (mixture.log_prob(z) - log_prior).exp()).log()
+    @torch.no_grad()
+    def around(self, truth: Tensor, n: int) -> tuple[Tensor, Tensor]:
+        """Return parameters (r, n, p), of which the truth (r, 1, p) is the first, and their `log_weights`."""
+        z = self.sample(n)
+        z[:, :1] = self.prior.unconstrain(truth)
+        theta, log_prior = self.prior.place(z)
+        theta[:, :1], log_prior[:, :1] = truth, log_prior[:, :1].clamp(min=self.prior.floor)
+        return theta, self.log_weights(z, log_prior)
 
 
 @torch.no_grad()
 def _scout(targets: _Targets, z: Tensor, size: int, modes: int) -> tuple[Tensor, ...]:
     """For each outcome, return the effective number of the first `size` points z (c, m, q), which are prior draws,
     the indices of the points nearest the posterior's modes, and those of the likeliest draws."""
-    theta, log_prior = targets.place(z)
+    theta, log_prior = targets.model.prior.place(z)
     blocks = [
         (
             1 / table[..., :size].softmax(-1).square().sum(-1).nan_to_num(nan=1.0),
@@ -139,10 +147,10 @@ def _variance_ratio(targets: _Targets, mixture: Mixture, witnesses: Tensor, size
     Draws from the proposal see the peak, which prior draws may miss. The likeliest of `size` prior draws, the
     witnesses, see the ridges and modes that the proposal misses. Each integral is the larger of what the two see.
     """
-    n = witnesses.shape[1]
-    z = torch.cat([targets.propose(mixture, n), witnesses], 1)
-    theta, log_prior = targets.place(z)
-    weight = _log_weights(mixture, z, log_prior).exp()
+    n, source = witnesses.shape[1], Proposal(targets.model.prior, mixture)
+    z = torch.cat([source.sample(n), witnesses], 1)
+    theta, log_prior = source.prior.place(z)
+    weight = source.log_weights(z, log_prior).exp()
     log_likelihood = targets.model.log_likelihood(targets.y, theta, targets.design[:, None])
     square = (2 * log_likelihood.where(weight > 0, -torch.inf)).softmax(-1)
     terms = square * torch.cat([weight[:, :n] / n, torch.full_like(weight[:, n:], 1 / size)], 1)
@@ -153,11 +161,8 @@ def _variance_ratio(targets: _Targets, mixture: Mixture, witnesses: Tensor, size
 def _weigh_draws(targets: _Targets, mixture: Mixture, truth: Tensor, n: int) -> tuple[Posteriors, Posteriors]:
     """Weigh two samples of size n from the proposal. In the own sample, the truth (r, 1, p) takes one draw's place."""
     model, y, design = targets.model, targets.y, targets.design
+    theta, log_weights = Proposal(model.prior, mixture).around(truth, 2 * n)
+    log_weights = log_weights - math.log(n)
     with torch.no_grad():
-        z = targets.propose(mixture, 2 * n)
-        z[:, :1] = model.prior.unconstrain(truth)
-        theta, log_prior = targets.place(z)
-        theta[:, :1], log_prior[:, :1] = truth, log_prior[:, :1].clamp(min=targets.floor)
-        log_weights = _log_weights(mixture, z, log_prior) - math.log(n)
         other = weigh(model, y, design, theta[:, n:], log_weights[:, n:])
     return weigh(model, y, design, theta[:, :n], log_weights[:, :n]), other

@@ -1,4 +1,4 @@
-"""Student-t mixtures fitted to the modes of many densities at once."""
+"""Student-t mixtures fitted to many densities at once: to their modes, or to samples of them."""
 
 import math
 from collections.abc import Callable
@@ -14,6 +14,7 @@ LogTarget = Callable[[Tensor, Tensor], Tensor]
 
 _FREEDOM = 8  # tails heavy enough for a skewed posterior, yet efficient for a Gaussian one
 _MAX_STEPS = 16
+_COMPONENTS, _REFITS = 8, 5  # for a sample
 _STEP_LENGTHS = (0.0, 1 / 64, 1 / 16, 1 / 4, 1 / 2, 1.0)
 
 
@@ -39,11 +40,15 @@ class Mixture:
 
     def log_prob(self, z: Tensor) -> Tensor:
         """Return the log-density (r, n) at points (r, n, q)."""
+        return self.log_parts(z).logsumexp(1)
+
+    def log_parts(self, z: Tensor) -> Tensor:
+        """Return each component's part of it, (r, k, n)."""
         q = z.shape[-1]
         t = torch.linalg.inv_ex(self.root).inverse @ (z.mT.unsqueeze(1) - self.centre.unsqueeze(-1))
         constant = math.lgamma((_FREEDOM + q) / 2) - math.lgamma(_FREEDOM / 2) - q / 2 * math.log(_FREEDOM * math.pi)
         peaks = constant + self.log_weights.log_softmax(-1) - self.root.slogdet().logabsdet
-        return (peaks.unsqueeze(-1) - (_FREEDOM + q) / 2 * (t.square().sum(2) / _FREEDOM).log1p()).logsumexp(1)
+        return peaks.unsqueeze(-1) - (_FREEDOM + q) / 2 * (t.square().sum(2) / _FREEDOM).log1p()
 
 
 def fit_mixture(log_target: LogTarget, starts: Tensor, scale: Tensor) -> Mixture:
@@ -55,6 +60,33 @@ def fit_mixture(log_target: LogTarget, starts: Tensor, scale: Tensor) -> Mixture
     # Target over mixture is the mass of a mode, shared among the components that found it.
     log_weights = log_target(owner, even.centre) - even.log_prob(even.centre)
     return Mixture(even.centre, even.root, log_weights.nan_to_num(nan=-1e300, neginf=-1e300))
+
+
+def mixture_of_sample(z: Tensor, log_weights: Tensor) -> Mixture:
+    """Fit weighted points (r, n, q) by expectation-maximisation. Each component gets a wider twin, for the tails."""
+    n, q = z.shape[1:]
+    k, weights = min(max(n // (16 * q), 1), _COMPONENTS), log_weights.softmax(-1)
+    standard = (z - z.mean(1, keepdim=True)) / z.std(1, keepdim=True).clamp(min=1e-300)
+    nearest, gaps = torch.ones_like(weights), []
+    for _ in range(k):  # each seed tends to lie far from the earlier ones
+        seed = standard.take_along_dim(torch.multinomial(weights * nearest + 1e-300, 1)[..., None], 1)
+        gaps.append((standard - seed).square().sum(-1))
+        nearest = torch.stack(gaps).amin(0)
+    shares = (torch.stack(gaps, 1) == nearest[:, None]).to(z)
+    for _ in range(_REFITS):
+        mass = (shares := shares * weights[:, None] + 1e-300).sum(-1, keepdim=True)
+        centre = shares @ z / mass
+        offsets = z[:, None] - centre[:, :, None]
+        scatter = (offsets * shares[..., None]).mT @ offsets
+        # A component with few points borrows its widths from the others.
+        typical = scatter.sum(1, keepdim=True).diagonal(0, -2, -1) + (1e-14 * centre).square() + 1e-200
+        covariance = (scatter + typical.diag_embed() * 1e-2 / n) / (mass[..., None] + 1e-2 / n)
+        mixture = Mixture(centre, torch.linalg.cholesky(covariance), mass[..., 0].log())
+        shares = mixture.log_parts(z).softmax(1)
+    log_mass = (mixture.log_weights.exp() + 0.1 / k).log()  # particles misjudge the share of a mode
+    return Mixture(
+        centre.repeat(1, 2, 1), torch.cat([mixture.root, 3 * mixture.root], 1), torch.cat([log_mass, log_mass - 1.5], 1)
+    )
 
 
 def _climb(log_target: LogTarget, owner: Tensor, starts: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,10 +11,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributions import constraints
 
 from phidro.design.estimators.importance import Posteriors, narrow_posteriors, weigh
 from phidro.design.model.likelihood import DesignModel
-from phidro.distributions import finite_support
+from phidro.distributions import declared_support, finite_support
+
+_MAX_SOBOL_OUTCOME = 64  # Sobol points gain nothing in more dimensions
 
 
 class Trials(NamedTuple):
@@ -26,16 +29,26 @@ class Trials(NamedTuple):
     own: Tensor  # (c, m, p)
     other: Tensor  # (c, m, p)
     pilot: Tensor | None  # (c, m, p), a third sample that guides proposals; None turns them off
-    log_weights: Tensor  # (m,)
+    log_weights: Tensor  # (m,) or (c, m)
     example: Tensor | None = None  # some outcomes, unless they are known to be continuous
     importance: Tensor | float = 1.0  # (c, n), if `truth` was not drawn from the prior itself
+
+
+def outcome_form(model: DesignModel, designs: Tensor) -> tuple[int, Tensor | None]:
+    """Return how many Sobol coordinates an outcome takes, or 0 for none, and the `example` of `Trials`."""
+    probe = model.outcomes(model.prior.example.expand(2, 3, -1), designs[:1, None].detach())
+    width = probe.event_shape.numel()
+    return width if width <= _MAX_SOBOL_OUTCOME else 0, None if probe.has_rsample else probe.sample()
 
 
 def listed_outcomes(model: DesignModel, trials: Trials) -> Tensor | None:
     """Return every possible outcome (c, n, ...), unless summing over them would cost far more than sampling."""
     if trials.example is None:
         return None
-    distribution = model.outcomes(trials.own, trials.design[:, None])
+    with torch.no_grad():
+        distribution = model.outcomes(trials.own[:, :1], trials.design[:, None])
+        if declared_support(distribution) is not constraints.boolean:  # it may differ between parameters
+            distribution = model.outcomes(trials.own, trials.design[:, None])
     y = finite_support(distribution, trials.example, limit=min(16 * trials.truth.shape[1], 4096))
     return None if y is None else y.expand(len(trials.design), *y.shape)
 

@@ -12,12 +12,16 @@ from torch.distributions import Distribution, constraints
 from phidro.design.estimators.importance import Posteriors
 from phidro.design.estimators.nested import Trials, infer, sample_weights
 from phidro.design.model.likelihood import DesignModel, fitting
+from phidro.design.model.marginals import JointPrior
 from phidro.design.model.prior import VectorPrior
 from phidro.distributions import declared_support, log_density
 
 
 def factorize(model: DesignModel, target: list[int], nuisance: list[int]) -> DesignModel:
     """Return an equivalent model with independent parameters, whose target entries determine the original ones."""
+    if isinstance(model.prior, JointPrior):
+        model.prior.parts_of(nuisance)
+        return model
     prior = model.prior.distribution
     if isinstance(prior, dist.Independent):
         return model
@@ -57,7 +61,10 @@ def nuisance_posteriors(
     def join(blocks: Sequence[Posteriors]) -> Posteriors:
         return Posteriors(*(torch.cat(field)[:, 0].unflatten(0, (c, n)) for field in zip(*blocks, strict=True)))
 
-    told = DesignModel(_Marginal(model.prior, nuisance), likelihood)
+    prior = model.prior
+    told = DesignModel(
+        prior.parts_of(nuisance) if isinstance(prior, JointPrior) else _Marginal(prior, nuisance), likelihood
+    )
     given = torch.cat([trials.design[:, None].expand(c, n, d), trials.truth[..., target]], -1).flatten(0, 1)
     truth, outcomes = trials.truth[..., nuisance].flatten(0, 1)[:, None], y.flatten(0, 1)[:, None]
     parts = []

@@ -1,15 +1,19 @@
 """A prior and a likelihood, with every call to the likelihood checked."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
 from phidro.design.model.densities import log_density_table
-from phidro.design.model.prior import VectorPrior
+from phidro.design.model.marginals import as_vector_prior
+from phidro.design.model.prior import Prior
+from phidro.design.model.rescue import ERRORS, NoGradientError, Survivors, rescued
 from phidro.distributions import declared_support, from_uniform, log_density
 from phidro.memory import block_entries
 from phidro.seeding import seeded
@@ -36,16 +40,18 @@ def already_probed() -> Iterator[None]:
         _SEARCHING.reset(token)
 
 
-class NoGradientError(ValueError):
-    """The criterion cannot be differentiated in the design."""
-
-
 class DesignModel:
     """The distribution of the parameters, and of an experiment's outcome given them."""
 
-    def __init__(self, prior: Distribution, likelihood: Likelihood) -> None:
-        self.prior, self.likelihood = VectorPrior(prior), likelihood
+    def __init__(self, prior: Prior, likelihood: Likelihood) -> None:
+        self.prior, self.likelihood = as_vector_prior(prior), likelihood
         self.work = 0  # in entries of a table made by matrix product; unlike a clock, it reads the same on every run
+
+    def with_likelihood(self, likelihood: Likelihood) -> Self:
+        """Return the model of another kind of experiment."""
+        twin = copy.copy(self)
+        twin.likelihood = likelihood
+        return twin
 
     def as_design(self, design: Tensor, name: str = "design") -> Tensor:
         """Check designs (..., d), and give them the precision of the parameters if that is the greater."""
@@ -66,7 +72,10 @@ class DesignModel:
         """Call the likelihood; theta (..., p) and design (..., d) broadcast."""
         batch = torch.broadcast_tensors(theta[..., 0], design[..., 0])[0].shape
         theta = theta.to(design.device, self.dtype(design) if theta.is_floating_point() else theta.dtype)
-        distribution = self.likelihood(theta.expand(*batch, -1), design)
+        try:
+            distribution = self.likelihood(theta.expand(*batch, -1), design)
+        except ERRORS as error:
+            distribution = rescued(self.likelihood, self.prior, theta.expand(*batch, -1), design, error)
         if not isinstance(distribution, Distribution):
             raise TypeError(f"The likelihood returned a {type(distribution).__name__}, not a torch Distribution.")
         self.work += batch.numel() * 6 * (theta.shape[-1] + distribution.event_shape.numel())
@@ -113,7 +122,7 @@ class DesignModel:
 
     def log_likelihood(self, y: Tensor, theta: Tensor, design: Tensor) -> Tensor:
         """Return ln p(y | theta, design) in float64; the three broadcast."""
-        return _checked_log_density(self.outcomes(theta, design), y)
+        return self._log_density(self.outcomes(theta, design), y, theta)
 
     def log_likelihood_table(self, y: Tensor, theta: Tensor, design: Tensor) -> Iterator[Tensor]:
         """Yield ln p(y_n | theta_m, design) as (c, n, m), in blocks of n.
@@ -125,7 +134,7 @@ class DesignModel:
         width = distribution.batch_shape.numel() * (1 if table else distribution.event_shape.numel())
         self.work += y.shape[1] * width * (1 if table else 4)
         for block in y.split(fitting(width, y), dim=1):
-            yield table(block) if table else _checked_log_density(distribution, block.unsqueeze(2))
+            yield table(block) if table else self._log_density(distribution, block.unsqueeze(2), theta[:, None])
 
     def simulate(self, theta: Tensor, design: Tensor, uniform: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Draw outcomes, from uniform numbers (..., outcome size) if possible; return them and their log-likelihood.
@@ -133,6 +142,7 @@ class DesignModel:
         The outcomes carry the design's gradient if the distribution can be reparameterised.
         """
         distribution = self.outcomes(theta, design)
+        distribution = distribution.base_dist if isinstance(distribution, Survivors) else distribution
         sample = distribution.rsample if distribution.has_rsample else distribution.sample
         y = None
         if uniform is not None:
@@ -142,25 +152,30 @@ class DesignModel:
         y = sample() if y is None else y
         if y.isnan().any():
             raise ValueError("The likelihood drew a NaN outcome; check its parameters over the prior and the designs.")
-        log_likelihood = _checked_log_density(distribution, y)
+        log_likelihood = self._log_density(distribution, y, theta)
         if (lost := log_likelihood.isinf()).any():  # rounding can put a rare draw on the edge of the support
             y = torch.where(lost.reshape(lost.shape + (1,) * len(distribution.event_shape)), sample(), y)
-            log_likelihood = _checked_log_density(distribution, y)
+            log_likelihood = self._log_density(distribution, y, theta)
         if log_likelihood.isinf().any():
             raise ValueError("The likelihood's log_prob calls its own draws impossible; check it against its sample.")
         return y, log_likelihood
 
-
-def _checked_log_density(distribution: Distribution, y: Tensor) -> Tensor:
-    values = log_density(distribution, y).double()
-    events = len(distribution.event_shape)
-    if values.ndim != max(len(distribution.batch_shape), y.ndim - events):
-        raise ValueError(f"The likelihood's log_prob has shape {tuple(values.shape)}; give one number per outcome.")
-    if not values.max() < torch.inf:
-        raise ValueError(
-            f"The likelihood's log-density is {'NaN' if values.isnan().any() else '+inf'} for some parameters that the "
-            "prior allows; look for a zero scale, 0 / 0 or the logarithm of a negative number."
-        )
-    if values.requires_grad and not declared_support(distribution).is_discrete and values.isinf().any():
-        raise NoGradientError("The outcome's density falls to zero at an edge that moves, which autograd cannot see.")
-    return values
+    def _log_density(self, distribution: Distribution, y: Tensor, theta: Tensor) -> Tensor:
+        values = log_density(distribution, y).double()
+        events = len(distribution.event_shape)
+        if values.ndim != max(len(distribution.batch_shape), y.ndim - events):
+            raise ValueError(f"The likelihood's log_prob has shape {tuple(values.shape)}; give one number per outcome.")
+        if not values.max() < torch.inf:
+            if (wrong := ~(values < torch.inf) & (self.prior.rarity(theta) == 0).to(values.device)).any():
+                culprit = theta.to(wrong.device).expand(*wrong.shape, -1)[wrong][0].tolist()
+                raise ValueError(
+                    f"The likelihood's log-density is {'NaN' if values[wrong][0].isnan() else '+inf'} for parameters "
+                    f"that the prior allows, such as {culprit}; look for a zero scale, 0 / 0 or the logarithm of a "
+                    "negative number."
+                )
+            values = values.where(values < torch.inf, -torch.inf)
+        if values.requires_grad and not declared_support(distribution).is_discrete and values.isinf().any():
+            raise NoGradientError(
+                "The outcome's density falls to zero at an edge that moves, which autograd cannot see."
+            )
+        return values

@@ -1,5 +1,6 @@
 """A user's prior as the estimators need it: vectors, quasi-random draws, atoms and unconstrained coordinates."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import ClassVar
 
@@ -10,8 +11,12 @@ from torch.distributions import Distribution, Independent, Normal, Transform, co
 from phidro.distributions import defined_by, finite_support, from_uniform, innermost, log_density, onto_support
 from phidro.seeding import seeded
 
-_MAX_ATOMS = 2**16
+Prior = Distribution | Sequence[Distribution]
+"""A distribution over a number or a vector, or a list of independent ones whose draws are joined into a vector."""
+
+MAX_ATOMS = 2**16
 _MAX_POOL = 2**21
+_PILOT = 2**12
 
 
 class Particles(Distribution):
@@ -72,7 +77,7 @@ class VectorPrior:
 
     def __init__(self, distribution: Distribution) -> None:
         if not isinstance(distribution, Distribution):
-            raise TypeError(f"prior is a {type(distribution).__name__}; give a torch.distributions.Distribution.")
+            raise TypeError(f"prior is a {type(distribution).__name__}; give a torch Distribution, or a list of them.")
         shape = distribution.batch_shape + distribution.event_shape
         if len(shape) > 1:
             raise ValueError(f"prior draws have shape {tuple(shape)}; flatten the parameters into one vector (p,).")
@@ -107,7 +112,7 @@ class VectorPrior:
         """Every possible parameter vector with its probability, if there are few enough to list."""
         if isinstance(self.distribution, Particles):
             return self.distribution
-        atoms = finite_support(self.distribution, self.example, _MAX_ATOMS)
+        atoms = finite_support(self.distribution, self.example, MAX_ATOMS)
         if atoms is None or defined_by(self.distribution, "log_prob") is Distribution:
             return None
         return Particles(atoms.reshape(-1, self.size), log_density(self.distribution, atoms).detach().softmax(0))
@@ -146,6 +151,28 @@ class VectorPrior:
         return theta.where(possible.unsqueeze(-1), self.example).to(device), log_prior.where(possible, -torch.inf).to(
             device
         )
+
+    def place(self, z: Tensor) -> tuple[Tensor, Tensor]:
+        """As `constrain`, but rule out what lies below the `floor`."""
+        theta, log_prior = self.constrain(z)
+        plausible = log_prior > self.floor
+        return theta.where(plausible[..., None], self.example.to(theta)), log_prior.where(plausible, -torch.inf)
+
+    def rarity(self, theta: Tensor) -> Tensor:
+        """Return by how many nats the density at parameters is below that at all of many draws; 0 if it is not."""
+        if not self.continuous:
+            return torch.zeros_like(theta[..., 0], dtype=torch.float64)
+        return (self._rarest - self.constrain(self.unconstrain(theta))[1]).clamp(min=0)
+
+    @property
+    def floor(self) -> float:
+        """The log-density of z below which no proposal goes."""
+        return self._rarest - 30
+
+    @cached_property
+    def _rarest(self) -> float:
+        with seeded(0):
+            return self.constrain(self.unconstrain(self.sample(_PILOT)))[1].nan_to_num(neginf=torch.inf).min().item()
 
     @cached_property
     def _bijection(self) -> Transform:

@@ -1,7 +1,10 @@
-"""A particle posterior: tempered reweighting, resampling and Metropolis moves (sequential Monte Carlo)."""
+"""Particle posteriors: tempered reweighting, resampling and Metropolis moves (sequential Monte Carlo).
+
+Axes: r histories, n particles of each, p entries of one.
+"""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -9,135 +12,174 @@ from torch import Tensor
 from phidro.design.model.likelihood import DesignModel, fitting
 from phidro.design.model.prior import Particles
 from phidro.design.model.quasi_random import sobol
+from phidro.design.sequential.rollouts import History, Observation, log_likelihoods, select
 
 _MAX_STAGES = 200  # each moves the posterior by about one standard deviation
 _MAX_SEARCHES = 64
 
 
-class Observation(NamedTuple):
-    """One experiment: its design (d,) and what was seen."""
-
-    design: Tensor
-    outcome: Tensor
-
-
-History = tuple[Observation, ...]
-"""The experiments so far, oldest first."""
-
-
 @dataclass(frozen=True)
 class ParticlePosterior:
-    """Weighted particles for the posterior after a history. A prior on few enough values is kept exactly."""
+    """Weighted particles for the posterior after each of r histories. A prior on few enough values is kept exactly."""
 
     model: DesignModel
     history: History
-    theta: Tensor  # (n, p)
-    log_weights: Tensor  # (n,)
+    theta: Tensor  # (r, n, p), in order of the first parameter, which evenly spread picks then cover evenly
+    log_weights: Tensor  # (r, n), normalised
 
     @classmethod
-    def from_prior(cls, model: DesignModel, particles: int, device: torch.device) -> "ParticlePosterior":
+    def from_prior(cls, model: DesignModel, particles: int, device: torch.device, copies: int = 1) -> Self:
         if (finite := model.prior.finite) is not None:
-            return cls(model, (), finite.atoms.to(device), finite.weights.log().to(device))
-        theta = model.prior.draw(sobol(1, particles, model.prior.size))[0].to(device)
-        return cls(model, (), theta, theta.new_zeros(particles, dtype=torch.float64))
+            order = finite.atoms[:, 0].argsort()
+            theta, log_weights = finite.atoms[order].to(device), finite.weights[order].log().to(device)
+            return cls(model, (), theta.expand(copies, -1, -1), log_weights.expand(copies, -1))
+        theta = _in_order(model.prior.draw(sobol(copies, particles, model.prior.size)).to(device))
+        return cls(model, (), theta, theta.new_zeros(copies, particles, dtype=torch.float64).log_softmax(-1))
 
-    def as_distribution(self) -> Particles:
-        finite = self.model.prior.finite
-        order = self.theta[:, 0].argsort()  # evenly spread picks then cover the first parameter evenly
-        return Particles(self.theta[order], self.log_weights[order].softmax(0), finite is None or finite.sampled)
+    @property
+    def sampled(self) -> bool:
+        """Whether the particles are only a sample of the posterior."""
+        return self.model.prior.finite is None or self.model.prior.finite.sampled
+
+    def as_distribution(self, row: int = 0) -> Particles:
+        return Particles(self.theta[row], self.log_weights[row].exp(), self.sampled)
+
+    def select(self, rows: Tensor) -> Self:
+        return type(self)(self.model, select(self.history, rows), self.theta[rows], self.log_weights[rows])
+
+    def pick(self, uniform: Tensor) -> Tensor:
+        """Map uniform numbers (m,) or (r, m) to particles (r, m, p) through the cumulative weights."""
+        return _picked(self.theta, self.log_weights, uniform)
 
     @torch.no_grad()
-    def update(self, observation: Observation) -> "ParticlePosterior":
+    def update(self, observation: Observation) -> Self:
+        """Return the posteriors after one more experiment each."""
+        fit = log_likelihoods(self.model, (observation,), self.theta)[0]
+        theta, log_weights = self.theta, self.log_weights + fit
+        if self.model.prior.finite is None:
+            [spent] = (~(_effective_size(log_weights) >= theta.shape[1] / 2)).nonzero(as_tuple=True)
+            theta = theta.clone()
+            for rows in spent.split(fitting(theta[0].numel(), theta)) if len(spent) else ():
+                theta[rows] = _in_order(self.select(rows)._tempered(*select((observation,), rows), fit[rows]))
+            log_weights[spent] = 0
+        _check_possible(log_weights, observation)
+        history = (*self.history, observation)
+        return replace(self, history=history, theta=theta, log_weights=log_weights.log_softmax(-1))
+
+    def _tempered(self, observation: Observation, fit: Tensor) -> Tensor:
         """Bring the observation in by stages, each as large as leaves half of the particles effective."""
-        history, exact = (*self.history, observation), self.model.prior.finite is not None
-        theta, log_weights, n = self.theta, self.log_weights, len(self.theta)
-        fit = self._log_likelihood(theta, (observation,), 1.0)
-        if not exact and fit.isfinite().sum() < n / 8:
-            theta, log_weights, fit = self._search(observation)
-        if not (log_weights + fit).isfinite().any():
-            raise _impossible(observation, "is impossible: it has zero likelihood for all the parameters tried")
-        if exact or (len(theta) == n and _effective_size(log_weights + fit) >= n / 2):
-            return replace(self, history=history, theta=theta, log_weights=(log_weights + fit).log_softmax(0))
-        power = 0.0
+        theta, log_weights, history = self.theta.clone(), self.log_weights.clone(), (*self.history, observation)
+        [rows] = (fit.isfinite().sum(-1) < theta.shape[1] / 8).nonzero(as_tuple=True)
+        for row in rows[:, None]:
+            theta[row], log_weights[row] = self.select(row)._search(*select((observation,), row)), 0
+            fit[row] = log_likelihoods(self.model, select((observation,), row), theta[row])[0]
+        rows, remaining = torch.arange(len(theta), device=fit.device), torch.ones_like(fit[:, :1])
         for _ in range(_MAX_STAGES):
-            share = _largest_share(log_weights, fit, 1 - power)
-            power = 1.0 if share == 1 - power else power + share
-            chosen = theta[_resample(log_weights + share * fit, n)]
-            theta, log_weights = self._move(chosen, theta, history, power), log_weights.new_zeros(n)
-            if power == 1:
-                return replace(self, history=history, theta=theta, log_weights=log_weights)
-            fit = self._log_likelihood(theta, (observation,), 1.0)
-        raise _impossible(observation, "is all but impossible: it lies hundreds of standard deviations from the model")
+            share = _largest_share(log_weights, fit, remaining)
+            guides, remaining = theta[rows], remaining - share
+            chosen = _resampled(guides, log_weights + share * fit, guides.shape[1])
+            power = (1 - remaining).clamp(min=share)
+            theta[rows] = _move(self.model, chosen, guides, select(history, rows), power)
+            rows, remaining = rows[remaining[:, 0] > 0], remaining[remaining[:, 0] > 0]
+            if not len(rows):
+                return theta
+            fit = log_likelihoods(self.model, select((observation,), rows), theta[rows])[0]
+            log_weights = torch.zeros_like(fit)
+        reason = "is all but impossible: it lies hundreds of standard deviations from the model"
+        raise _impossible(observation, int(rows[0]), reason)
 
-    def _search(self, observation: Observation) -> tuple[Tensor, Tensor, Tensor]:
-        """Pool more particles when most are ruled out altogether, which no tempering can soften."""
-        theta, n = self.theta[_resample(self.log_weights, len(self.theta))], len(self.theta)
-        pool, fits = [theta], [self._log_likelihood(theta, (observation,), 1.0)]
+    def _search(self, observation: Observation) -> Tensor:
+        """Return possible particles for one history, when most are ruled out altogether, which no tempering softens."""
+        model, n = self.model, self.theta.shape[1]
+        pool = [theta := _resampled(self.theta, self.log_weights, n)]
+        fits = [log_likelihoods(model, (observation,), theta)[0]]
         while len(pool) < _MAX_SEARCHES and torch.cat(fits).isfinite().sum() < n / 8:
-            pool.append(
-                self._move(pool[-1], theta, self.history, 1.0) if self.history else self.model.prior.sample(n).to(theta)
-            )
-            fits.append(self._log_likelihood(pool[-1], (observation,), 1.0))
-        return torch.cat(pool), self.log_weights.new_zeros(n * len(pool)), torch.cat(fits)
-
-    def _move(self, theta: Tensor, guides: Tensor, history: History, power: float) -> Tensor:
-        """Take Metropolis steps that keep the posterior, with the last likelihood raised to `power`.
-
-        Steps follow differences between guides, at many scales: these fit a ridge, and jump between modes.
-        Without a prior density, the proposal is the prior itself.
-        """
-        prior, (n, p) = self.model.prior, theta.shape
-        z, log_prior = theta, torch.zeros(n, device=theta.device)
-        if prior.continuous:
-            z, guides = prior.unconstrain(theta), prior.unconstrain(guides)
-            log_prior = prior.constrain(z)[1]
-        current = log_prior + self._log_likelihood(theta, history, power)
-        wanted, moves, reach = 3 + p, 0.0, 1.0  # accepted moves per particle, and the scale of the short steps
-        for _ in range(16 * wanted):
-            if prior.continuous:
-                first, second = guides[torch.randint(len(guides), (2, n), device=z.device)]
-                jump, length = torch.rand(2, n, 1, device=z.device)
-                proposed_z = z + (reach * 0.1**length).where(jump > 0.2, 1) * (first - second)
-                proposed, log_prior = prior.constrain(proposed_z)
+            if self.history:
+                pool.append(_move(model, pool[-1], theta, self.history, fits[0].new_ones(1, 1)))
             else:
-                redraw = torch.rand(n, p, device=z.device) < (1 / p if prior.independent else 1)
-                proposed = proposed_z = prior.sample(n).to(theta).where(redraw, theta)
-            value = log_prior + self._log_likelihood(proposed, history, power)
-            accept = (torch.rand(n, device=z.device).log() < value - current) & (proposed != theta).any(-1)
-            theta, z = proposed.where(accept[:, None], theta), proposed_z.where(accept[:, None], z)
-            current, rate = value.where(accept, current), accept.double().mean().item()
-            moves, reach = moves + rate, reach / 3 if rate < 0.15 else reach
-            if moves >= wanted:
-                break
-        return theta
+                pool.append(model.prior.sample(1, n).to(theta))
+            fits.append(log_likelihoods(model, (observation,), pool[-1])[0])
+        _check_possible(fit := torch.cat(fits, 1), observation)
+        return _resampled(torch.cat(pool, 1), fit.isfinite().double().log(), n)
 
-    def _log_likelihood(self, theta: Tensor, history: History, power: float) -> Tensor:
-        designs, outcomes = (torch.stack(part).unsqueeze(1) for part in zip(*history, strict=True))
-        size = fitting(outcomes.numel(), outcomes)
-        terms = torch.cat([self.model.log_likelihood(outcomes, block[None], designs) for block in theta.split(size)], 1)
-        return terms[:-1].sum(0) + power * terms[-1]
+
+def _move(model: DesignModel, theta: Tensor, guides: Tensor, history: History, power: Tensor) -> Tensor:
+    """Take Metropolis steps that keep the posteriors, with the last likelihood raised to `power` (r, 1).
+
+    Steps follow differences between guides, at many scales: these fit a ridge, and jump between modes.
+    Without a prior density, the proposal is the prior itself.
+    """
+
+    def log_likelihood(theta: Tensor, rows: Tensor) -> Tensor:
+        terms = log_likelihoods(model, history if len(rows) == len(power) else select(history, rows), theta)
+        return terms[:-1].sum(0) + power[rows] * terms[-1]
+
+    prior, (r, n, p), device = model.prior, theta.shape, theta.device
+    z, log_prior, rows = theta, torch.zeros((), device=device), torch.arange(r, device=device)
+    if prior.continuous:
+        z, guides = prior.unconstrain(theta), prior.unconstrain(guides)
+        log_prior = prior.constrain(z)[1]
+    current, result = log_prior + log_likelihood(theta, rows), theta.clone()
+    wanted, moves, reach = 3 + p, current.new_zeros(r), current.new_ones(r)  # accepted moves; the short steps' scale
+    for _ in range(16 * wanted):
+        if prior.continuous:
+            first, second = (guides[:, torch.randperm(n, device=device)] for _ in range(2))
+            jump, length = torch.rand(2, n, 1, device=device)
+            proposed_z = z + (reach[:, None, None] * 0.1**length).where(jump > 0.2, 1) * (first - second)
+            proposed, log_prior = prior.constrain(proposed_z)
+        else:
+            redraw = torch.rand(n, p, device=device) < (1 / p if prior.independent else 1)
+            proposed = proposed_z = prior.sample(len(rows), n).to(theta).where(redraw, theta)
+        value = log_prior + log_likelihood(proposed, rows)
+        accept = (torch.rand(value.shape, device=device).log() < value - current) & (proposed != theta).any(-1)
+        theta, z = proposed.where(accept[..., None], theta), proposed_z.where(accept[..., None], z)
+        current, rate = value.where(accept, current), accept.double().mean(-1)
+        moves, reach = moves + rate, (reach / 3).where(rate < 0.15, reach)
+        if not (going := moves < wanted).all():
+            result[rows] = theta
+            parts = rows, theta, z, guides, current, moves, reach
+            rows, theta, z, guides, current, moves, reach = (part[going] for part in parts)
+            if not len(rows):
+                break
+    return result.index_put_((rows,), theta)
+
+
+def _in_order(theta: Tensor) -> Tensor:
+    return theta.take_along_dim(theta[..., :1].argsort(1), 1)
 
 
 def _effective_size(log_weights: Tensor) -> Tensor:
     return 1 / log_weights.softmax(-1).square().sum(-1)
 
 
-def _largest_share(log_weights: Tensor, fit: Tensor, remaining: float) -> float:
+def _largest_share(log_weights: Tensor, fit: Tensor, remaining: Tensor) -> Tensor:
     """Return the largest power of the likelihood, from a geometric ladder, that at most halves the effective size."""
-    shares = remaining * 0.5 ** torch.arange(64, dtype=torch.float64, device=fit.device)
-    sizes = _effective_size(log_weights + shares[:, None] * fit)
-    return shares[(sizes >= sizes[-1] / 2).int().argmax()].item()
+    least, halvings = _effective_size(log_weights + remaining * 0.5**63 * fit) / 2, torch.full_like(remaining, 63)
+    for stride in (32, 16, 8, 4, 2, 1):
+        enough = _effective_size(log_weights + remaining * 0.5 ** (halvings - stride) * fit) >= least
+        halvings = halvings - stride * enough[:, None]
+    return remaining * 0.5**halvings
 
 
-def _resample(log_weights: Tensor, n: int) -> Tensor:
+def _picked(theta: Tensor, log_weights: Tensor, uniform: Tensor) -> Tensor:
+    cumulative = log_weights.softmax(-1).cumsum(-1)
+    index = torch.searchsorted(cumulative, uniform.to(cumulative) * cumulative[:, -1:], right=True)
+    return theta.take_along_dim(index.clamp(max=theta.shape[1] - 1)[..., None], 1)
+
+
+def _resampled(theta: Tensor, log_weights: Tensor, n: int) -> Tensor:
     """Systematic resampling."""
-    cumulative = log_weights.softmax(0).cumsum(0)
-    points = (torch.arange(n, dtype=torch.float64) + torch.rand((), dtype=torch.float64)).to(cumulative) / n
-    return torch.searchsorted(cumulative, points * cumulative[-1], right=True).clamp(max=len(log_weights) - 1)
+    return _picked(theta, log_weights, (torch.arange(n) + torch.rand(len(theta), 1, dtype=torch.float64)) / n)
 
 
-def _impossible(observation: Observation, reason: str) -> ValueError:
+def _check_possible(log_weights: Tensor, observation: Observation) -> None:
+    if not (possible := log_weights.isfinite().any(-1)).all():
+        reason = "is impossible: it has zero likelihood for all the parameters tried"
+        raise _impossible(observation, int(possible.int().argmin()), reason)
+
+
+def _impossible(observation: Observation, row: int, reason: str) -> ValueError:
     return ValueError(
-        f"The outcome {observation.outcome.tolist()} at design {observation.design.tolist()} {reason}. "
+        f"The outcome {observation.outcome[row].tolist()} at design {observation.design[row].tolist()} {reason}. "
         "Check the outcome and its units, or widen the prior or the noise."
     )

@@ -1,0 +1,169 @@
+"""Bounds on the information that a policy gathers."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from phidro.design.estimators.estimate import Bracket, Estimate, combine, warn_if_unresolved
+from phidro.design.estimators.importance import Proposal
+from phidro.design.estimators.mixture import mixture_of_sample
+from phidro.design.model.likelihood import DesignModel, Likelihood, fitting
+from phidro.design.model.prior import Prior, VectorPrior
+from phidro.design.model.quasi_random import sobol
+from phidro.design.sequential.rollouts import (
+    BatchPolicy,
+    History,
+    Observation,
+    Policy,
+    alone,
+    log_likelihoods,
+    roll_out,
+    select,
+)
+from phidro.design.sequential.smc import ParticlePosterior
+from phidro.seeding import seeded
+
+_REPLICATES = 16
+_CONTRASTS, _PROPOSED = (2**12, 2**15, 2**18, 2**20), (2**11, 2**14)
+_TOLERANCE = 0.004
+_BATCH = 4096  # rollouts that are played at once
+_PARTICLES = 512  # to which a proposal is fitted
+
+
+@torch.no_grad()
+def evaluate_policy(
+    prior: Prior,
+    likelihood: Likelihood,
+    policy: Policy,
+    steps: int,
+    *,
+    rollouts: int = 1024,
+    contrasts: int | None = None,
+    seed: int = 0,
+) -> Estimate:
+    """Estimate the total information, in nats, that a policy gathers in some steps.
+
+    `lower` is a sequential contrastive bound and `upper` a sequential nested one. With a number of `contrasts` they are
+    the sPCE, which cannot exceed ln(contrasts + 1), and the sNMC.
+
+    Args:
+        prior: a distribution over parameter vectors (p,), or a list of independent ones.
+        likelihood: the distribution of one experiment's outcome. Outcomes must be independent given theta.
+        policy: any function from the history to the next design.
+        steps: experiments in one rollout.
+        rollouts: simulated runs of the policy; more than 16 are rounded up to a multiple of 16.
+        contrasts: prior draws weighed against each rollout. By default they grow until the bounds agree, and come from
+            a proposal fitted to each history if the prior's are not enough.
+        seed: the same seed gives the same estimate.
+    """
+    if steps < 1 or rollouts < 2 or (contrasts is not None and contrasts < 1):
+        raise ValueError(f"Give at least 1 step, 2 rollouts and 1 contrast; got {steps}, {rollouts} and {contrasts}.")
+    model = DesignModel(prior, likelihood)
+    source, rivalry, sizes = model.prior, model.prior, _CONTRASTS if contrasts is None else (contrasts,)
+    if (finite := model.prior.finite) is not None and finite.sampled:  # taken as exact, it would hide all it misses
+        source, rivalry = (VectorPrior(half) for half in finite.halves())
+        sizes = (min(sizes[-1], len(finite.atoms) // 2),)
+    with seeded(seed):
+        copies = min(rollouts, _REPLICATES)
+        truths = source.draw(sobol(copies, math.ceil(rollouts / copies), model.prior.size))
+        histories = played(model, policy, truths.flatten(0, 1), steps)
+        dtype = model.dtype(histories[0][0].design)
+        for bounds in _ever_closer(model, rivalry, histories, truths, sizes):
+            lower, gap = bounds.view(copies, -1, 2).mean(1).unbind(-1)
+            result = combine(Bracket(lower, torch.zeros_like(gap), gap), _TOLERANCE, dtype)
+            if result.upper - result.lower <= result.noise.clamp(min=4 * _TOLERANCE):
+                break
+    if contrasts is None:
+        warn_if_unresolved(result, stacklevel=3)
+    return result
+
+
+def played(model: DesignModel, policy: Policy, truths: Tensor, steps: int) -> list[History]:
+    """Return the history of each of the parameters (r, p)."""
+    histories: list[History] = []
+    for its in truths.split(_BATCH if isinstance(policy, BatchPolicy) else 1):
+        batch = roll_out(
+            model, policy.start(len(its)) if isinstance(policy, BatchPolicy) else alone(policy), its, steps
+        )
+        if not histories:  # before the rest is paid for
+            _refuse_randomness(model, [select(batch, 0)])
+        histories += [select(batch, row) for row in range(len(its))]
+    _refuse_randomness(model, histories)
+    return histories
+
+
+def _refuse_randomness(model: DesignModel, histories: list[History]) -> None:
+    designs = [design for history in histories for design, _ in history]
+    model.refuse_randomness(torch.stack([design for design in designs if design.shape == designs[0].shape]))
+
+
+def _ever_closer(
+    model: DesignModel, rivalry: VectorPrior, histories: list[History], truths: Tensor, sizes: tuple[int, ...]
+) -> Iterator[Tensor]:
+    """Yield (r, 2): each rollout's lower bound, and the upper one's excess. truths: (replicates, rollouts, p)."""
+    each, truths = truths.shape[1], truths.flatten(0, 1).to(histories[0][0].design.device)
+    shapes = {(design.shape, outcome.shape) for history in histories for design, outcome in history}
+    proposing = len(sizes) > 1 and len(shapes) == 1 and model.prior.continuous
+    for size in sizes[:2] if proposing else sizes:
+        bounds = []
+        for row, (history, truth) in enumerate(zip(histories, truths, strict=True)):
+            if row % each == 0:
+                rivals = rivalry.sample(size).to(truths.device)
+            bounds.append(_contrast(model, history, truth, rivals))
+        yield (latest := torch.stack(bounds))
+        if proposing and latest[:, 1].mean() > 0.5:  # eight times as many will not do either
+            break
+    if proposing:
+        proposed = Proposed(model, histories, truths)
+        for size in _PROPOSED:
+            yield torch.cat([_bounds(fits, terms, size) for fits, terms in proposed.contrasts(size)])
+
+
+def _contrast(model: DesignModel, history: History, truth: Tensor, rivals: Tensor) -> Tensor:
+    """Return one rollout's bounds against draws (n, p) from the prior.
+
+    A rival is no longer followed once its likelihood is e^-10 / n of the truth's and of the best rival's. That ratio
+    to the truth is a supermartingale, so together such rivals would have changed the bound by about e^-10.
+    """
+    n, theta = len(rivals), torch.cat([truth[None], rivals])
+    fits = torch.zeros_like(theta[:, 0], dtype=torch.float64)
+    for design, outcome in history:
+        fits += torch.cat([model.log_likelihood(outcome, its, design[None]) for its in theta.split(fitting(4, theta))])
+        followed = fits >= fits[1:].max().clamp(max=fits[0]) - 10 - math.log(n)
+        if followed.sum() < 0.75 * len(fits):
+            fits, theta = fits[followed], theta[followed]
+    return _bounds(fits, fits, n)
+
+
+def _bounds(fits: Tensor, terms: Tensor, n: int) -> Tensor:
+    """Return (..., 2) from the log-likelihoods, and the log terms of the evidence, of the truth and then n rivals."""
+    # Any of the n + 1 could have been the truth; averaging over which one leaves the bound and removes noise.
+    shares, total = terms.softmax(-1), terms.logsumexp(-1)
+    lower = (shares * (fits - total[..., None])).where(shares > 0, 0).sum(-1) + math.log(n + 1)
+    return torch.stack([lower, total - terms[..., 1:].logsumexp(-1) - math.log1p(1 / n)], -1)
+
+
+class Proposed:
+    """Contrasts from a proposal for each history. It is fitted without the truth, so the bounds stay bounds."""
+
+    def __init__(self, model: DesignModel, histories: list[History], truths: Tensor) -> None:
+        self.model, self.blocks = model, []
+        history = tuple(
+            Observation(*map(torch.stack, zip(*step, strict=True))) for step in zip(*histories, strict=True)
+        )
+        for rows in torch.arange(len(truths), device=truths.device).split(fitting(_PARTICLES, truths)):
+            belief = ParticlePosterior.from_prior(model, _PARTICLES, truths.device, len(rows))
+            for observation in select(history, rows):
+                belief = belief.update(observation)
+            mixture = mixture_of_sample(model.prior.unconstrain(belief.theta), belief.log_weights)
+            self.blocks.append((belief.history, truths[rows], mixture))
+
+    def contrasts(self, n: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield, for blocks of rollouts, the log-likelihoods and the log terms of the evidence, both (r, 1 + n)."""
+        for history, truths, mixture in self.blocks:
+            for rows in torch.arange(len(truths), device=truths.device).split(fitting(8 * n, truths)):
+                theta, log_weights = Proposal(self.model.prior, mixture.select(rows)).around(truths[rows, None], n + 1)
+                fits = log_likelihoods(self.model, select(history, rows), theta).sum(0)
+                yield fits, fits + log_weights

@@ -1,0 +1,187 @@
+"""Policies that search for each design under a particle posterior: for one experiment, or for all that are left."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution, Independent
+
+from phidro.design.estimators.criteria import expected_information_gain, information_bound
+from phidro.design.estimators.estimate import Samples, over_trials
+from phidro.design.estimators.nested import Trials, outcome_form
+from phidro.design.model.likelihood import DesignModel, Likelihood
+from phidro.design.model.prior import Particles, Prior
+from phidro.design.model.quasi_random import shifted, sobol_net
+from phidro.design.optimize import Criterion, DesignSpace, Scorer, Search, best_designs, best_plans, scorer
+from phidro.design.sequential.rollouts import BatchPolicy, History, Observation, Policy, select
+from phidro.design.sequential.smc import ParticlePosterior
+from phidro.seeding import next_seed, seeded
+
+_QUICK = Search(raw_samples=32, restarts=4, steps=12, samples=Samples(32, 128, 2), final_replicates=4, rounds=1)
+_PLANNING = Search(raw_samples=32, restarts=4, steps=30, samples=Samples(64, 256, 2), final_replicates=8, rounds=1)
+_HINTS = 16  # the latest designs join each search, since the best one tends to move little
+
+
+class GreedyPolicy(BatchPolicy):
+    """Maps a history to the design that is best for the next experiment alone, under a particle posterior.
+
+    The same history and seed always give the same design. The arguments are those of `AdaptiveDesign`, with lighter
+    defaults, because scoring a policy takes thousands of decisions.
+    """
+
+    def __init__(
+        self,
+        prior: Prior,
+        likelihood: Likelihood,
+        bounds: Tensor | None = None,
+        *,
+        candidates: Tensor | None = None,
+        criterion: Criterion = expected_information_gain,
+        search: Search = _QUICK,
+        particles: int = 1024,
+        seed: int = 0,
+    ) -> None:
+        if particles < 16:
+            raise ValueError(f"particles is {particles}; a posterior needs at least 16, and usually a thousand.")
+        self._prior, self._model = prior, DesignModel(prior, likelihood)
+        self._space = DesignSpace.checked(self._model, bounds, candidates)
+        self._criterion, self._search = criterion, search
+        with seeded(seed):
+            self._update_seed, self._search_seed = next_seed(), next_seed()
+            design = self._space.spread(1)[0]
+            self._example = Observation(design, self._model.simulate(self._model.prior.sample(3), design[None])[0][0])
+            self._trail = [ParticlePosterior.from_prior(self._model, particles, design.device)]  # the latest history's
+            # A criterion that cannot take particles must say so before an experiment is spent.
+            criterion(self._trail[0].as_distribution(), likelihood, design[None], samples=Samples(16, 16, 2), seed=0)
+
+    def __call__(self, history: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
+        return self._decide(self._belief(history))[0]
+
+    def start(self, rollouts: int) -> Policy:
+        """Rollouts whose outcomes have been equal so far share a posterior and a search."""
+        belief, every = self._trail[0], torch.arange(rollouts, device=self._example.design.device)
+        groups = torch.zeros_like(every)
+
+        def decide(history: History) -> Tensor:
+            nonlocal belief, groups
+            if history:
+                keys = torch.cat([groups[:, None], history[-1].outcome.reshape(rollouts, -1).double()], 1)
+                distinct, branches = keys.unique(dim=0, return_inverse=True)
+                heads = every.new_empty(len(distinct)).scatter_(0, branches, every)
+                belief, groups = self._updated(belief.select(groups[heads]), *select(history[-1:], heads)), branches
+            return self._decide(belief)[groups]
+
+        return decide
+
+    def posterior(self, history: Sequence[tuple[Tensor, Tensor]]) -> Particles:
+        """Return the posterior after pairs of design and outcome."""
+        return self._belief(history).as_distribution()
+
+    def observation(self, design: Tensor, outcome: Tensor) -> Observation:
+        """Check a design and an outcome, given as tensors, lists or numbers, and pair them."""
+        return self._example.like(design, outcome)
+
+    def _belief(self, history: Sequence[tuple[Tensor, Tensor]]) -> ParticlePosterior:
+        for step, pair in enumerate(history, start=1):
+            if self._has_seen(step, pair):  # far cheaper than checking the pair again
+                continue
+            design, outcome = observation = self.observation(*pair)
+            if not self._has_seen(step, observation):
+                self._trail[step:] = [self._updated(self._trail[step - 1], Observation(design[None], outcome[None]))]
+        return self._trail[len(history)]
+
+    def _has_seen(self, step: int, pair: tuple[Tensor, Tensor]) -> bool:
+        """Whether the latest history had equal tensors at this step."""
+        return step < len(self._trail) and all(
+            isinstance(given, Tensor) and given.device == seen.device and given.equal(seen[0])
+            for given, seen in zip(pair, self._trail[step].history[-1], strict=True)
+        )
+
+    def _updated(self, belief: ParticlePosterior, observation: Observation) -> ParticlePosterior:
+        with seeded(self._update_seed + len(belief.history)):
+            return belief.update(observation)
+
+    def _decide(self, belief: ParticlePosterior) -> Tensor:
+        with seeded(self._search_seed + len(belief.history)):
+            return self._next(belief)
+
+    def _next(self, belief: ParticlePosterior) -> Tensor:
+        hints = torch.stack([design for design, _ in belief.history[-_HINTS:]], 1) if belief.history else None
+        score = self._scorer(belief, self._model.likelihood)
+        return best_designs(score, self._space, self._search, len(belief.theta), hints)
+
+    def _scorer(self, belief: ParticlePosterior, likelihood: Likelihood) -> Scorer:
+        if not belief.history:
+            return scorer([partial(self._criterion, self._prior, likelihood)])
+        if self._criterion is expected_information_gain:
+            return partial(_gains, self._model.with_likelihood(likelihood), belief)
+        rows = range(len(belief.theta))
+        return scorer([partial(self._criterion, belief.as_distribution(row), likelihood) for row in rows])
+
+
+class LookaheadPolicy(GreedyPolicy):
+    """Plans the experiments that are left together, runs the one that is best alone, and plans again.
+
+    Args:
+        steps: how many experiments there will be in all.
+        horizon: the most that are planned together. A plan should not teach more than about ln(particles) - 2 nats.
+
+    The other arguments are those of `GreedyPolicy`.
+    """
+
+    def __init__(
+        self,
+        prior: Prior,
+        likelihood: Likelihood,
+        bounds: Tensor | None = None,
+        *,
+        steps: int,
+        horizon: int | None = None,
+        candidates: Tensor | None = None,
+        criterion: Criterion = expected_information_gain,
+        search: Search = _PLANNING,
+        particles: int = 1024,
+        seed: int = 0,
+    ) -> None:
+        if steps < 1 or (horizon is not None and horizon < 1):
+            raise ValueError(f"Give at least 1 step and a horizon of at least 1; got {steps} and {horizon}.")
+        options = {"candidates": candidates, "criterion": criterion, "search": search, "particles": particles}
+        super().__init__(prior, likelihood, bounds, seed=seed, **options)  # type: ignore[arg-type]
+        self._steps, self._horizon = steps, horizon or steps
+
+    def _next(self, belief: ParticlePosterior) -> Tensor:
+        if (length := min(self._steps - len(belief.history), self._horizon)) <= 1:
+            return super()._next(belief)
+
+        def together(theta: Tensor, plan: Tensor) -> Distribution:
+            return Independent(self._model.outcomes(theta.unsqueeze(-2), plan.unflatten(-1, (length, -1))), 1)
+
+        plans = best_plans(self._scorer(belief, together), self._space, self._search, len(belief.theta), length)
+        final = replace(self._search.samples, replicates=self._search.final_replicates)
+        scores, _ = self._scorer(belief, self._model.likelihood)(plans, final)
+        return plans.take_along_dim(scores.argmax(-1)[:, None, None], 1)[:, 0]
+
+
+def _gains(model: DesignModel, belief: ParticlePosterior, designs: Tensor, sizes: Samples) -> tuple[Tensor, Tensor]:
+    """Score designs (r, k, d) by the contrastive bound, each row under its own posterior."""
+    (r, k, _), n, copies = designs.shape, belief.theta.shape[1], sizes.replicates
+    width, example = outcome_form(model, designs[0])
+    inner = min(sizes.inner, max(n, sizes.outer))
+    uniform = shifted(sobol_net(inner, 1 + width), copies).to(designs.device)
+    picks = belief.pick(uniform[..., 0].flatten()).unflatten(1, (copies, inner))
+    exact, flat = n <= inner and not belief.sampled, designs.flatten(0, 1)
+
+    def trials(index: Tensor) -> Trials:
+        copy, design = index // (r * k), index % (r * k)
+        drawn = picks[design // k, copy]
+        own = belief.theta[design // k] if exact else drawn
+        log_weights = belief.log_weights[design // k] if exact else uniform.new_full((inner,), -math.log(inner))
+        noise = uniform[copy, : sizes.outer, 1:] if width else None
+        return Trials(flat[design], drawn[:, : sizes.outer], noise, own, own, None, log_weights, example)
+
+    count, size = copies * r * k, inner * max(width, 4)
+    gains = over_trials(information_bound, model, trials, count, size, designs).value.view(copies, r, k).mean(0)
+    return gains, (gains > math.log(inner) - 2) & (inner < n)

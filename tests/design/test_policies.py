@@ -1,0 +1,140 @@
+"""The evaluator past the prior's reach, batches of rollouts, planning and training, where the answers are known."""
+
+import itertools
+import math
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from torch.distributions import Bernoulli, Categorical, Normal
+
+from phidro.design import (
+    GreedyPolicy,
+    LookaheadPolicy,
+    NetworkPolicy,
+    evaluate_policy,
+    expected_posterior_variance,
+    fixed_policy,
+    train_policy,
+)
+from phidro.design.model.likelihood import DesignModel
+from phidro.design.sequential.evaluation import played
+from phidro.design.sequential.rollouts import roll_out
+from phidro.design.sequential.training import contrastive_gain
+from phidro.seeding import seeded
+from tests.design.problems import PROBLEMS, linear, standard_normal, tensor
+
+DEATH = PROBLEMS["death_process_dad"]
+
+
+def test_twenty_five_nats_are_resolved():
+    total = evaluate_policy(standard_normal(5), linear, fixed_policy(tensor([[90.0]] * 3)), 3, rollouts=64)
+    assert total.converged
+    assert total.upper - total.lower < 0.02
+    assert total.value == pytest.approx(2.5 * math.log1p(3 * 90**2), abs=3 * total.stderr.item())
+    assert total.stderr < 0.3
+
+
+def test_both_of_two_narrow_modes_are_found():
+    def likelihood(theta, design):
+        return Normal(theta[..., 0].abs(), design[..., 0])
+
+    total = evaluate_policy(standard_normal(1), likelihood, lambda history: tensor([1e-6]), 1, rollouts=64)
+    assert total.converged
+    assert total.value == pytest.approx(math.log(1e6 / 2), abs=0.1)
+
+
+@pytest.mark.parametrize("options", [{}, {"criterion": expected_posterior_variance}])
+def test_each_rollout_of_a_batch_gets_the_design_of_its_own_history(options):
+    policy = GreedyPolicy(*DEATH, [[0.1], [10]], **options)
+    with seeded(0):
+        histories = played(DesignModel(*DEATH), policy, tensor([[0.2], [3.0], [1.0], [3.0]]), 3)
+    for history in histories:
+        assert history[-1].design.item() == pytest.approx(policy(history[:-1]).item(), rel=0.25)
+    assert histories[0][-1].design > 4 * histories[1][-1].design
+
+
+# Theta is three fair bits. One can ask for a bit, which is misheard at times, or for their majority, which is not.
+BITS = tensor(list(itertools.product([0, 1], repeat=3)))
+ANSWERS = torch.cat([0.02 + 0.96 * BITS, (BITS.sum(-1, keepdim=True) > 1).double()], -1).clamp(1e-9, 1 - 1e-9)
+QUESTIONS, EIGHT = torch.eye(4, dtype=torch.float64), Categorical(tensor([1] * 8))
+
+
+def question(theta, weights):
+    """A mixture of questions teaches no more than the best of them, so the four are all that need be tried."""
+    weights = weights + 1e-12
+    return Bernoulli((ANSWERS[theta[..., 0].long()] * weights).sum(-1) / weights.sum(-1))
+
+
+def exact_gain(choices, history=()):
+    """Sum over every history of three steps, taking the best of the choices at each."""
+    mass = math.prod((question(torch.arange(8)[:, None], d).log_prob(y).exp() for d, y in history), start=1 / 8)
+    if len(history) == 3:
+        return (mass * (8 * mass / mass.sum()).log()).sum().item()
+    return max(sum(exact_gain(choices, (*history, (d, y))) for y in tensor([0, 1])) for d in choices(history))
+
+
+@cache
+def optimum():
+    return exact_gain(lambda history: QUESTIONS)
+
+
+def test_planning_reaches_the_optimum_that_greedy_questions_miss():
+    greedy = GreedyPolicy(EIGHT, question, candidates=QUESTIONS)
+    planner = LookaheadPolicy(EIGHT, question, steps=3, candidates=QUESTIONS)
+    assert exact_gain(lambda history: [greedy(history)]) < optimum() - 0.1
+    assert exact_gain(lambda history: [planner(history)]) == pytest.approx(optimum(), abs=0.02)
+    assert evaluate_policy(EIGHT, question, planner, 3).value == pytest.approx(optimum(), abs=0.03)
+
+
+def direction(theta, angle):
+    return Normal(theta[..., 0] * angle[..., 0].cos() + theta[..., 1] * angle[..., 0].sin(), 0.4)
+
+
+def test_three_directions_are_spread_evenly_where_greedy_ones_are_square():
+    def shortfall(policy):
+        with seeded(0):
+            histories = played(DesignModel(*problem[:2]), policy, standard_normal(2).sample((8,)), 3)
+        angles = torch.stack([torch.cat([design for design, _ in history]) for history in histories])
+        rows = torch.stack([angles.cos(), angles.sin()], -1) / 0.4
+        return math.log1p(1.5 / 0.4**2) - (torch.eye(2) + rows.mT @ rows).logdet().mean().item() / 2
+
+    problem = standard_normal(2), direction, tensor([[0], [2 * math.pi]])
+    assert shortfall(GreedyPolicy(*problem)) > 0.03
+    assert shortfall(LookaheadPolicy(*problem, steps=3)) < 0.02
+    assert shortfall(train_policy(*problem, 3, iterations=200)) < 0.02
+
+
+def test_the_gradient_through_discrete_outcomes_is_that_of_the_exact_gain():
+    def policy(share):
+        def decide(history):
+            seen = history[-1][1][..., None] if history else 0.5 * torch.ones(rollouts, 1)
+            return (1 - share * seen) * QUESTIONS[len(history)] + share * seen * QUESTIONS[3]
+
+        return decide
+
+    rollouts = 1
+    low, high = (exact_gain(lambda history, s=s: [policy(s)(history).flatten()]) for s in (0.899, 0.901))
+    model, share, rollouts = DesignModel(EIGHT, question), tensor(0.9).requires_grad_(), 8 * 8192
+    with seeded(0):
+        history = roll_out(model, policy(share), torch.arange(rollouts)[:, None] % 8, 3)
+    gain = contrastive_gain(model, history, torch.arange(8)[:, None].expand(rollouts, -1, -1))
+    assert gain.item() == pytest.approx((low + high) / 2, abs=0.01)
+    assert torch.autograd.grad(gain, share)[0].item() == pytest.approx((high - low) / 0.002, rel=0.05)
+
+
+def test_a_network_is_saved_without_pickle_and_plays_alike_alone_and_in_a_batch(tmp_path):
+    state, path = torch.get_rng_state(), tmp_path / "policy"
+    train_policy(*DEATH, [[0.1], [10]], 4, seconds=0.2).save(path)
+    policy = NetworkPolicy.load(path)
+    assert torch.equal(state, torch.get_rng_state())
+    [_, history] = played(DesignModel(*DEATH), policy, tensor([[1.0], [2.0]]), 4)
+    torch.testing.assert_close(
+        policy([(d.tolist(), y.tolist()) for d, y in history[:3]]), history[3].design, rtol=1e-5, atol=0
+    )
+    with pytest.raises(ValueError, match="trained for 4 experiments"):
+        policy(history)
+    np.savez(tmp_path / "other.npz", format=np.array([{}]))
+    with pytest.raises(ValueError, match="not a saved policy"):
+        NetworkPolicy.load(tmp_path / "other.npz")
