@@ -150,6 +150,25 @@ def sequential(prior, likelihood, prior_moves):
     return work
 
 
+def policies(device):
+    prior, bounds = (
+        [Categorical(one(device).repeat(2)), Normal(0 * one(device), 1.0)],
+        torch.tensor([[0.0], [3.0]], device=device).double(),
+    )
+
+    def clipped(theta, x):
+        return design.Censored(Normal(theta.sum(-1) * x[..., 0], 0.1), -9, 9)
+
+    search, first = design.Search(8, 2, 2, design.Samples(16, 64, 2), 2, 1), design.fixed_policy(bounds[1:])
+    planner = design.LookaheadPolicy(prior, clipped, bounds, steps=2, search=search, particles=64)
+    network = design.train_policy(prior, clipped, bounds, 2, iterations=2)
+    assert isinstance(network, design.NetworkPolicy)
+    assert network([([1.0], 1.0)]).device == bounds.device
+    gain = design.evaluate_policy(prior, clipped, planner, 2, rollouts=16, contrasts=2048)
+    sharp = design.evaluate_policy(prior, lambda t, x: Normal(t.sum(-1), 1e-6 * x[..., 0]), first, 1, rollouts=16)
+    return gain.lower / 5, sharp.lower / 20
+
+
 def one(device):
     return torch.ones(1, dtype=torch.float64, device=device)
 
@@ -176,6 +195,7 @@ EXACT = {
 SAMPLED = {  # a prior or a likelihood on a GPU draws with its generator
     "expected_information_gain expected_posterior_variance worst_case_expected_gain": criteria,
     "AdaptiveDesign GreedyPolicy": sequential(lambda device: Normal(0 * one(device), 1.0), line, True),
+    "LookaheadPolicy train_policy NetworkPolicy Censored": policies,
     "optimize_design, prior on the CPU": sequential(lambda device: Beta(2 * one(device), 2.0), line, False),
     "evaluate_policy, atoms on the CPU": sequential(lambda device: Categorical(one(device).repeat(3)), coin, False),
 }

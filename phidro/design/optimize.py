@@ -7,12 +7,13 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from phidro.design.estimators.criteria import expected_information_gain
 from phidro.design.estimators.estimate import Estimate, Samples
 from phidro.design.model.likelihood import DesignModel, Likelihood, NoGradientError, already_probed
 from phidro.design.model.prior import Prior
-from phidro.design.model.quasi_random import sobol
+from phidro.design.region import Constraints, DesignSpace
 from phidro.seeding import next_seed, seeded
 
 _FIRST_STEP, _LAST_STEP = 0.05, 0.0005  # as fractions of the box
@@ -55,39 +56,6 @@ class Search:
             )
 
 
-@dataclass(frozen=True)
-class DesignSpace:
-    """Either a box, whose points are its lower and upper corner, or a list of candidates."""
-
-    points: Tensor  # (n, d)
-    box: bool
-
-    @classmethod
-    def checked(cls, model: DesignModel, bounds: Tensor | None, candidates: Tensor | None) -> "DesignSpace":
-        """Check the space, and the likelihood across it."""
-        if candidates is not None and bounds is None:
-            candidates = model.as_design(candidates, "candidates")
-            if candidates.ndim != 2:
-                raise ValueError(f"candidates has shape {tuple(candidates.shape)}; give one design per row, (n, d).")
-            space = cls(candidates.detach(), box=False)
-        elif bounds is not None and candidates is None:
-            bounds = model.as_design(bounds, "bounds")
-            if bounds.ndim != 2 or len(bounds) != 2 or (bounds[0] > bounds[1]).any():
-                raise ValueError(f"bounds is {bounds.tolist()}; give a row of lower and a row of upper limits, (2, d).")
-            space = cls(bounds.detach().to(model.dtype(bounds)), box=True)
-        else:
-            raise ValueError("Give either bounds (2, d) or candidates (n, d).")
-        with seeded(0):
-            model.refuse_randomness(space.spread(32))
-        return space
-
-    def spread(self, n: int) -> Tensor:
-        """Return n Sobol designs in the box, or all the candidates."""
-        if not self.box:
-            return self.points
-        return self.points[0].lerp(self.points[1], sobol(1, n, self.points.shape[1])[0].to(self.points))
-
-
 class OptimalDesign(NamedTuple):
     """The best design that a search found, and how good it is."""
 
@@ -103,15 +71,18 @@ def optimize_design(
     bounds: Tensor | None = None,
     *,
     candidates: Tensor | None = None,
+    constraints: Constraints | None = None,
+    integer: Sequence[int] = (),
     criterion: Criterion = expected_information_gain,
     search: Search = Search(),
     seed: int = 0,
 ) -> OptimalDesign:
     """Find the best design within bounds (2, d), or among candidates (n, d).
 
+    Within bounds, `constraints` (A, b) asks for A @ design <= b, and `integer` lists the entries that are whole.
     The criterion's `Estimate.maximize` says which way is better, so a variance is minimised.
     """
-    space = DesignSpace.checked(DesignModel(prior, likelihood), bounds, candidates)
+    space = DesignSpace.checked(DesignModel(prior, likelihood), bounds, candidates, constraints, integer)
     with seeded(seed):
         design = best_designs(scorer([partial(criterion, prior, likelihood)]), space, search)[0]
         return OptimalDesign(design, criterion(prior, likelihood, design, samples=None, seed=next_seed()))
@@ -149,7 +120,7 @@ def best_designs(
 
     designs = space.spread(search.raw_samples).expand(rows, -1, -1)
     if space.box and hints is not None:
-        designs = torch.cat([designs, hints.clamp(*space.points)], 1)
+        designs = torch.cat([designs, space.nearest(hints, designs[:, :1])], 1)
     finalists, saturated = shortlist(designs)
     for factor in (1, 4, 4):
         if saturated:  # the inner sample is too small to tell good designs apart
@@ -159,7 +130,7 @@ def best_designs(
     if not (space.box and search.steps):
         return _taken(finalists, score(finalists, final)[0].argmax(-1, keepdim=True))[:, 0]
     for turn in range(search.rounds):
-        passed = _improve(lambda designs: score(designs, samples)[0], finalists, space.points, search.steps * 2**turn)
+        passed = _improve(lambda designs: score(designs, samples)[0], finalists, space, search.steps * 2**turn)
         halfway, improved = (torch.cat([part, finalists[:, :1]], 1) for part in passed)
         best = score(improved, final)[0].topk(max(finalists.shape[1] // 2, min(finalists.shape[1], 2))).indices
         finalists = _taken(improved, best)
@@ -178,7 +149,7 @@ def best_plans(score: Scorer, space: DesignSpace, search: Search, rows: int, len
     Among candidates, each design of a list is exchanged in turn for the best one.
     """
     if space.box:
-        plans = best_designs(score, replace(space, points=space.points.repeat(1, length)), search, rows)
+        plans = best_designs(score, space.repeated(length), search, rows)
         return plans.unflatten(-1, (length, -1))
     drawn = space.points[torch.randint(len(space.points), (search.raw_samples, length))]
     plans = best_designs(score, replace(space, points=drawn.flatten(1)), search, rows).unflatten(-1, (length, -1))
@@ -198,38 +169,41 @@ def _taken(designs: Tensor, places: Tensor) -> Tensor:
     return designs.take_along_dim(places[..., None], 1)
 
 
-def _improve(score: Callable[[Tensor], Tensor], starts: Tensor, bounds: Tensor, steps: int) -> tuple[Tensor, Tensor]:
+def _improve(
+    score: Callable[[Tensor], Tensor], starts: Tensor, space: DesignSpace, steps: int
+) -> tuple[Tensor, Tensor]:
     """Run projected Adam from each start, and return the points halfway and at the end.
 
-    Without a gradient, move to the best of a few random neighbours.
+    Without a gradient, or for whole numbers, move to the best of a few random neighbours.
     """
-    lower, upper = bounds
-    unit = ((starts - lower) / (upper - lower)).nan_to_num(0.0).requires_grad_()
+    designs, halfway, smooth, ranges = starts, starts, not space.integer.any(), space.points.diff(dim=0)[0]
     # A short memory and no epsilon, so that steps do not depend on the criterion's units or on early steep slopes.
-    adam = torch.optim.Adam([unit], betas=(0.7, 0.9), eps=1e-30, maximize=True)
-    smooth, halfway = True, starts
+    adam = torch.optim.Adam([move := torch.zeros_like(starts)], betas=(0.7, 0.9), eps=1e-30, maximize=True)
     for size in torch.linspace(0, 1, steps).tolist():
         adam.param_groups[0]["lr"] = step = _FIRST_STEP * (_LAST_STEP / _FIRST_STEP) ** size**2
-        if smooth:
-            unit.grad = _gradient(lambda unit: score(torch.lerp(lower, upper, unit)), unit)
-            smooth = unit.grad is not None
+        if not (smooth := smooth and (gradient := _gradient(score, designs)) is not None):
+            near = space.neighbours(designs, 2 * step)
+            best = score(near.flatten(1, 2)).view(near.shape[:3]).argmax(-1)
+            designs = near.take_along_dim(best[..., None, None], 2)[:, :, 0]
+        elif space.limits is None:
+            move.zero_().grad = gradient
             adam.step()
-            unit.clamp_(0, 1)
-        else:
-            near = unit[:, :, None].repeat(1, 1, 4, 1)
-            near[:, :, 1:] = (near + 2 * step * torch.randn(near.shape).to(unit))[:, :, 1:].clamp(0, 1)
-            best = score(torch.lerp(lower, upper, near).flatten(1, 2)).view(near.shape[:3]).argmax(-1)
-            unit.copy_(near.take_along_dim(best[..., None, None], 2)[:, :, 0])
-        halfway = torch.lerp(lower, upper, unit) if size <= 0.5 else halfway
-    return halfway, torch.lerp(lower, upper, unit)
+            designs = space.nearest(designs + move * ranges, designs)
+        else:  # Adam's scale for each entry would turn a push against a constraint into one along it
+            slope = normalize(gradient * ranges, dim=-1, eps=1e-300)
+            along = ((space.nearest(designs + step * slope * ranges, designs) - designs) / ranges).nan_to_num(0.0)
+            move.lerp_(normalize(along, dim=-1, eps=1e-6 * step), 0.3)
+            designs = space.nearest(designs + step * move.shape[-1] ** 0.5 * move * ranges, designs)
+        halfway = designs if size <= 0.5 else halfway
+    return halfway, designs
 
 
 @torch.enable_grad()
-def _gradient(score: Callable[[Tensor], Tensor], unit: Tensor) -> Tensor | None:
+def _gradient(score: Callable[[Tensor], Tensor], designs: Tensor) -> Tensor | None:
     try:
-        total = score(unit).sum()
+        total = score(leaf := designs.detach().requires_grad_()).sum()
     except NoGradientError:
         return None
-    gradient = torch.autograd.grad(total, unit, allow_unused=True)[0] if total.requires_grad else None
+    gradient = torch.autograd.grad(total, leaf, allow_unused=True)[0] if total.requires_grad else None
     usable = gradient is not None and gradient.nan_to_num_(0.0, 0.0, 0.0).any()
     return gradient if usable else None

@@ -11,6 +11,7 @@ from torch.distributions import Bernoulli, Categorical, Dirichlet, Independent, 
 from phidro.design import (
     AdaptiveDesign,
     Censored,
+    LookaheadPolicy,
     Samples,
     Search,
     evaluate_policy,
@@ -115,3 +116,23 @@ def test_a_numpy_likelihood_is_optimised_without_gradients():
 
     best = optimize_design(standard_normal(1), likelihood, [[-1], [4]], search=SHORT)
     assert best.design.item() == pytest.approx(math.pi / 2, abs=0.1)
+
+
+def allocation(theta, counts):
+    return Independent(Normal(theta * tensor([3, 1, 0.3]) * (counts + 1e-9).sqrt(), 1.0), 1)
+
+
+def test_a_budget_is_shared_as_by_water_filling():
+    best = optimize_design(standard_normal(3), allocation, [[0] * 3, [9] * 3], constraints=([[1, 1, 1]], [2]))
+    assert best.design.tolist() == pytest.approx([13 / 9, 5 / 9, 0], abs=0.06)
+    assert best.design.sum() <= 2 + 1e-8
+
+
+def test_whole_numbers_meet_an_equality():
+    settings = {"constraints": ([[1, 1, 1], [-1, -1, -1]], [7, -7]), "integer": [0, 1, 2]}
+    assert optimize_design(standard_normal(3), allocation, [[0] * 3, [9] * 3], **settings).design.tolist() == [4, 3, 0]
+    planner = LookaheadPolicy(standard_normal(3), allocation, [[0] * 3, [9] * 3], steps=2, search=SHORT, **settings)
+    assert (design := planner([])).sum() == 7
+    assert design.equal(design.round())
+    with pytest.raises(ValueError, match="No design was found"):
+        optimize_design(standard_normal(3), allocation, [[0] * 3, [2] * 3], **settings)

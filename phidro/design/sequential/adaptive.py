@@ -1,6 +1,7 @@
 """Designs chosen one at a time, each in the light of the outcomes so far."""
 
 import warnings
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -9,6 +10,7 @@ from phidro.design.estimators.estimate import Samples, UnresolvedWarning
 from phidro.design.model.likelihood import Likelihood
 from phidro.design.model.prior import Particles, Prior
 from phidro.design.optimize import Criterion, Search
+from phidro.design.region import Constraints
 from phidro.design.sequential.planning import GreedyPolicy
 from phidro.design.sequential.rollouts import History
 
@@ -21,6 +23,8 @@ class AdaptiveDesign:
         likelihood: the distribution of one experiment's outcome. Outcomes must be independent given theta.
         bounds: (2, d), the box to search; or give
         candidates: (n, d), the designs to choose among.
+        constraints: (A, b), if designs within the bounds must have A @ design <= b.
+        integer: the entries of such designs that are whole numbers.
         criterion: what each design is to be best for.
         search: how hard to look for it.
         particles: the size of the posterior's sample.
@@ -34,6 +38,8 @@ class AdaptiveDesign:
         bounds: Tensor | None = None,
         *,
         candidates: Tensor | None = None,
+        constraints: Constraints | None = None,
+        integer: Sequence[int] = (),
         criterion: Criterion = expected_information_gain,
         search: Search = Search(),  # noqa: B008
         particles: int = 4096,
@@ -41,7 +47,8 @@ class AdaptiveDesign:
     ) -> None:
         self.history: History = ()
         self._criterion, self._likelihood = criterion, likelihood
-        options = {"candidates": candidates, "criterion": criterion, "search": search, "particles": particles}
+        space = {"candidates": candidates, "constraints": constraints, "integer": integer}
+        options = space | {"criterion": criterion, "search": search, "particles": particles}
         self.policy = GreedyPolicy(prior, likelihood, bounds, seed=seed, **options)  # type: ignore[arg-type]
 
     @property

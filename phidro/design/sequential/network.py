@@ -62,9 +62,9 @@ class NetworkPolicy(BatchPolicy):
                 saved = {name: torch.as_tensor(array, device=device) for name, array in archive.items()}
             if (version := int(saved.pop("format"))) != _FORMAT:
                 raise ValueError(f"it has format {version}, which needs a later phidro")
-            scales = [saved.pop(name) for name in ("bounds", "centre", "spread")]
+            bounds, centre, spread, steps, width = map(saved.pop, ("bounds", "centre", "spread", "steps", "width"))
             with torch.random.fork_rng([]):
-                policy = cls(*scales, steps=int(saved.pop("steps")), width=int(saved.pop("width")))  # type: ignore[misc]
+                policy = cls(bounds, centre, spread, int(steps), int(width))
             policy.network.load_state_dict(saved)
         except (ValueError, KeyError, TypeError, RuntimeError, EOFError, BadZipFile) as error:
             raise ValueError(f"{path} is not a saved policy that can be read: {error}") from None

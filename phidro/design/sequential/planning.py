@@ -15,7 +15,8 @@ from phidro.design.estimators.nested import Trials, outcome_form
 from phidro.design.model.likelihood import DesignModel, Likelihood
 from phidro.design.model.prior import Particles, Prior
 from phidro.design.model.quasi_random import shifted, sobol_net
-from phidro.design.optimize import Criterion, DesignSpace, Scorer, Search, best_designs, best_plans, scorer
+from phidro.design.optimize import Criterion, Scorer, Search, best_designs, best_plans, scorer
+from phidro.design.region import Constraints, DesignSpace
 from phidro.design.sequential.rollouts import BatchPolicy, History, Observation, Policy, select
 from phidro.design.sequential.smc import ParticlePosterior
 from phidro.seeding import next_seed, seeded
@@ -39,6 +40,8 @@ class GreedyPolicy(BatchPolicy):
         bounds: Tensor | None = None,
         *,
         candidates: Tensor | None = None,
+        constraints: Constraints | None = None,
+        integer: Sequence[int] = (),
         criterion: Criterion = expected_information_gain,
         search: Search = _QUICK,
         particles: int = 1024,
@@ -47,7 +50,7 @@ class GreedyPolicy(BatchPolicy):
         if particles < 16:
             raise ValueError(f"particles is {particles}; a posterior needs at least 16, and usually a thousand.")
         self._prior, self._model = prior, DesignModel(prior, likelihood)
-        self._space = DesignSpace.checked(self._model, bounds, candidates)
+        self._space = DesignSpace.checked(self._model, bounds, candidates, constraints, integer)
         self._criterion, self._search = criterion, search
         with seeded(seed):
             self._update_seed, self._search_seed = next_seed(), next_seed()
@@ -141,6 +144,8 @@ class LookaheadPolicy(GreedyPolicy):
         steps: int,
         horizon: int | None = None,
         candidates: Tensor | None = None,
+        constraints: Constraints | None = None,
+        integer: Sequence[int] = (),
         criterion: Criterion = expected_information_gain,
         search: Search = _PLANNING,
         particles: int = 1024,
@@ -148,7 +153,8 @@ class LookaheadPolicy(GreedyPolicy):
     ) -> None:
         if steps < 1 or (horizon is not None and horizon < 1):
             raise ValueError(f"Give at least 1 step and a horizon of at least 1; got {steps} and {horizon}.")
-        options = {"candidates": candidates, "criterion": criterion, "search": search, "particles": particles}
+        space = {"candidates": candidates, "constraints": constraints, "integer": integer}
+        options = space | {"criterion": criterion, "search": search, "particles": particles}
         super().__init__(prior, likelihood, bounds, seed=seed, **options)  # type: ignore[arg-type]
         self._steps, self._horizon = steps, horizon or steps
 

@@ -60,7 +60,7 @@ class ParticlePosterior:
             [spent] = (~(_effective_size(log_weights) >= theta.shape[1] / 2)).nonzero(as_tuple=True)
             theta = theta.clone()
             for rows in spent.split(fitting(theta[0].numel(), theta)) if len(spent) else ():
-                theta[rows] = _in_order(self.select(rows)._tempered(*select((observation,), rows), fit[rows]))
+                theta[rows] = _in_order(self.select(rows)._tempered(select((observation,), rows)[0], fit[rows]))
             log_weights[spent] = 0
         _check_possible(log_weights, observation)
         history = (*self.history, observation)

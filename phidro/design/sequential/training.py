@@ -11,7 +11,7 @@ from torch import Tensor
 from phidro.design.model.likelihood import DesignModel, Likelihood
 from phidro.design.model.prior import Prior
 from phidro.design.model.quasi_random import sobol
-from phidro.design.optimize import DesignSpace
+from phidro.design.region import DesignSpace
 from phidro.design.sequential.network import NetworkPolicy
 from phidro.design.sequential.rollouts import History, log_likelihoods, roll_out
 from phidro.seeding import seeded
