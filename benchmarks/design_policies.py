@@ -4,6 +4,7 @@ A policy is random, greedy, lookahead, or network:SECONDS. The sPCE is a lower b
 """
 
 import math
+import statistics
 import sys
 import time
 
@@ -12,11 +13,12 @@ from torch.distributions import Uniform
 
 from phidro import design
 from phidro.design.model.likelihood import DesignModel
+from phidro.design.model.quasi_random import sobol
 from phidro.design.sequential.evaluation import Proposed, played
 from phidro.seeding import seeded
 from tests.design.problems import TASKS, standard_normal
 
-CONTRASTS, PROPOSED, HORIZON = 10**9, 4096, 3
+CONTRASTS, PROPOSED, HORIZON, REPLICATES = 10**9, 4096, 2, 16
 
 
 def build(task, name, seed):
@@ -27,9 +29,8 @@ def build(task, name, seed):
         return design.GreedyPolicy(prior, likelihood, bounds, seed=seed)
     if name == "lookahead":
         return design.LookaheadPolicy(prior, likelihood, bounds, steps=steps, horizon=HORIZON, seed=seed)
-    return design.train_policy(
-        prior, likelihood, bounds, steps, seconds=float(name.removeprefix("network:")), seed=seed
-    )
+    seconds = float(name.removeprefix("network:"))
+    return design.train_policy(prior, likelihood, bounds, steps, seconds=seconds, seed=seed)
 
 
 def figures(fits, terms):
@@ -41,20 +42,36 @@ def figures(fits, terms):
     return torch.stack([spce, lower, lower + total[:, 0] - terms[:, 1:].logsumexp(-1) - math.log1p(1 / PROPOSED)], -1)
 
 
+def seconds_alone(policy, histories):
+    """Return the time of a decision in one experiment, with the update of the posterior.
+
+    The first design is left out, since it can be worked out beforehand.
+    """
+    times = []
+    for history in histories:
+        started = time.process_time()
+        for step in range(1, len(history)):
+            policy(history[:step])
+        times.append((time.process_time() - started) / (len(history) - 1))
+    return statistics.median(times)
+
+
 @torch.no_grad()
 def measure(task, name, rollouts, seed):
+    """The standard errors are those of independent Sobol sets of true parameters."""
     prior, likelihood, _, steps = TASKS[task]
     model, policy = DesignModel(prior, likelihood), build(task, name, seed)
     with seeded(seed):
-        truths, started = model.prior.sample(rollouts), time.process_time()
+        truths = model.prior.draw(sobol(REPLICATES, rollouts // REPLICATES, model.prior.size)).flatten(0, 1)
         histories = played(model, policy, truths, steps)
-        each = (time.process_time() - started) / rollouts / steps
         found = torch.cat([figures(*block) for block in Proposed(model, histories, truths).contrasts(PROPOSED)])
-    cells = [f"{column.mean():.2f} ± {column.std() / rollouts**0.5:.2f}" for column in found.T]
-    return "| " + " | ".join([task, name, f"{rollouts:,}", *cells, f"{1000 * each:.2g}"]) + " |"
+    means = found.view(REPLICATES, -1, 3).mean(1)
+    cells = [f"{column.mean():.3f} ± {column.std() / REPLICATES**0.5:.3f}" for column in means.T]
+    each = f"{1000 * seconds_alone(policy, histories[:3]):.3g}"
+    return "| " + " | ".join([task, name, f"{len(truths):,}", *cells, each]) + " |"
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    print("| Task | Policy | Rollouts | sPCE | Lower | Upper | ms a decision, in a batch |")
+    print("| Task | Policy | Rollouts | sPCE | Lower | Upper | Milliseconds a decision |")
     print(measure(sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4]) if sys.argv[4:] else 0))

@@ -48,12 +48,14 @@ class Search:
     """Replicates of that size for the final."""
     rounds: int = 5
     """The most rounds. One that still gains in its second half is followed by one that is twice as long."""
+    generations: int = 0
+    """Times that the best screened designs breed, before the ascent. This finds narrow peaks and needs no gradient."""
 
     def __post_init__(self) -> None:
-        if min(self.raw_samples, self.restarts, self.rounds) < 1 or self.steps < 0 or self.final_replicates < 2:
-            raise ValueError(
-                f"A search needs a raw sample, a restart, a round, steps >= 0 and 2 final replicates; got {self}."
-            )
+        if min(self.raw_samples, self.restarts, self.rounds, self.final_replicates - 1) < 1:
+            raise ValueError(f"A search needs a raw sample, a restart, a round and 2 final replicates; got {self}.")
+        if min(self.steps, self.generations) < 0:
+            raise ValueError(f"A search cannot have fewer than 0 steps or generations; got {self}.")
 
 
 class OptimalDesign(NamedTuple):
@@ -111,21 +113,27 @@ def best_designs(
     score: Scorer, space: DesignSpace, search: Search, rows: int = 1, hints: Tensor | None = None
 ) -> Tensor:
     """Screen, improve the best few, and hold a final: (rows, d). hints (rows, n, d) are screened too."""
-    samples = search.samples
+    samples, seed = search.samples, next_seed()
 
-    def shortlist(designs: Tensor) -> tuple[Tensor, bool]:
-        scores, loose = score(designs, samples)
-        best = scores.topk(min(search.restarts, designs.shape[1])).indices
-        return _taken(designs, best), bool(loose.gather(1, best).double().mean() > 0.5)
+    def screen(designs: Tensor) -> tuple[Tensor, Tensor]:
+        with seeded(seed):  # so that the scores of all generations can be compared
+            return score(designs, samples)
 
     designs = space.spread(search.raw_samples).expand(rows, -1, -1)
     if space.box and hints is not None:
         designs = torch.cat([designs, space.nearest(hints, designs[:, :1])], 1)
-    finalists, saturated = shortlist(designs)
+    (scores, loose), kept = screen(designs), min(search.restarts, designs.shape[1])
     for factor in (1, 4, 4):
-        if saturated:  # the inner sample is too small to tell good designs apart
+        if loose.gather(1, scores.topk(kept).indices).double().mean() > 0.5:  # too few to tell good designs apart
             samples = replace(samples, inner=factor * samples.inner, proposal=True)
-            finalists, saturated = shortlist(designs)
+            scores, loose = screen(designs)
+    finalists = _taken(designs, scores.topk(kept).indices)
+    if space.box and search.generations:
+        for _ in range(search.generations):
+            brood = _bred(_taken(designs, scores.argsort(-1, descending=True)), kept, space)
+            designs, scores = torch.cat([designs, brood], 1), torch.cat([scores, screen(brood)[0]], 1)
+        bred = _taken(designs, scores.topk(kept).indices)  # these are much alike, so an ascent gets only the best
+        finalists = torch.cat([bred[:, :1], finalists[:, : kept - 1]], 1) if search.steps else bred
     final = replace(samples, replicates=search.final_replicates)
     if not (space.box and search.steps):
         return _taken(finalists, score(finalists, final)[0].argmax(-1, keepdim=True))[:, 0]
@@ -143,13 +151,16 @@ def best_designs(
 
 @torch.no_grad()
 @already_probed()
-def best_plans(score: Scorer, space: DesignSpace, search: Search, rows: int, length: int) -> Tensor:
+def best_plans(score: Scorer, space: DesignSpace, search: Search, hints: Tensor, length: int) -> Tensor:
     """Return (rows, length, d): the best lists of designs, which are scored as one long design each.
 
-    Among candidates, each design of a list is exchanged in turn for the best one.
+    In a box, some lists start with the first of the hints (rows, n, d) and go on with others. Among candidates, each
+    design of a list is exchanged in turn for the best one.
     """
+    rows, n, _ = hints.shape
     if space.box:
-        plans = best_designs(score, space.repeated(length), search, rows)
+        places = torch.randint(n, (search.raw_samples // 2, length)) * (torch.arange(length) > 0)
+        plans = best_designs(score, space.repeated(length), search, rows, hints[:, places].flatten(2))
         return plans.unflatten(-1, (length, -1))
     drawn = space.points[torch.randint(len(space.points), (search.raw_samples, length))]
     plans = best_designs(score, replace(space, points=drawn.flatten(1)), search, rows).unflatten(-1, (length, -1))
@@ -167,6 +178,20 @@ def best_plans(score: Scorer, space: DesignSpace, search: Search, rows: int, len
 
 def _taken(designs: Tensor, places: Tensor) -> Tensor:
     return designs.take_along_dim(places[..., None], 1)
+
+
+def _bred(ranked: Tensor, parents: int, space: DesignSpace) -> Tensor:
+    """Return new designs near the first few of (r, n, d), which are in order of merit.
+
+    Steps follow differences between good designs, so they shrink and turn to fit a peak or a ridge.
+    """
+    (r, n, d), size = ranked.shape, 4 * parents
+    *luck, length = torch.rand(4, r, size).to(ranked)
+    parent, first, second = (
+        _taken(ranked, (its.square() * among).long()) for its, among in zip(luck, (parents, n, n), strict=True)
+    )
+    steps = 0.1 ** length[..., None] * (first - second) * (1 + 0.3 * torch.randn(r, size, d).to(ranked))
+    return space.nearest(parent + steps, parent)
 
 
 def _improve(

@@ -107,11 +107,12 @@ def pharmacokinetic(theta, times):
 
 def baskets(theta, design):
     """How much more one basket of three goods is liked than another, as the logit of a slider that has stops."""
-    rho, shares, utility = theta[..., :1, None], theta[..., None, 1:4], theta[..., 4].exp()
-    goods, stop = design.unflatten(-1, (2, 3)), math.log(2**22 - 1)
-    powers = (rho * goods.clamp(min=1e-100).log()).exp()
-    first, second = ((shares * powers).sum(-1).log() / rho[..., 0]).exp().unbind(-1)
-    distance = (goods[..., 0, :] - goods[..., 1, :]).norm(dim=-1)
+    (rho, *shares, log_utility), stop = theta.unbind(-1), math.log(2**22 - 1)
+    first, second = (
+        (sum(share * (rho * good).exp() for share, good in zip(shares, goods.unbind(-1), strict=True)).log() / rho).exp()
+        for goods in design.clamp(min=1e-100).log().split(3, -1)
+    )
+    utility, distance = log_utility.exp(), (design[..., :3] - design[..., 3:]).norm(dim=-1)
     return Censored(Normal(utility * (first - second), 0.005 * utility * (1 + distance)), -stop, stop)
 
 

@@ -75,11 +75,12 @@ def expected_posterior_variance(
     """
     model = DesignModel(prior, likelihood)
     wanted = _indices(target, model.prior.size)
+    model.quantities = lambda theta: theta[..., wanted]
 
     def variance(model: DesignModel, trials: Trials) -> Bracket:
         weights, own, other = nested.average_posteriors(model, trials)
         # No guess beats the posterior mean, so the squared error of the other sample's mean is an upper bound.
-        spread, excess = (weights[:, None] @ part[..., wanted] for part in (own.variance, (own.mean - other.mean) ** 2))
+        spread, excess = (weights[:, None] @ part for part in (own.variance, (own.mean - other.mean) ** 2))
         return Bracket(spread[:, 0], torch.zeros_like(spread[:, 0]), excess[:, 0])
 
     result = estimate(variance, model, design, tolerance=tolerance, relative=True, samples=samples, seed=seed)

@@ -32,6 +32,7 @@ class Trials(NamedTuple):
     log_weights: Tensor  # (m,) or (c, m)
     example: Tensor | None = None  # some outcomes, unless they are known to be continuous
     importance: Tensor | float = 1.0  # (c, n), if `truth` was not drawn from the prior itself
+    ranks: Tensor | None = None  # (c, k), if outcomes are numbers and only these, by size, are to be weighed
 
 
 def outcome_form(model: DesignModel, designs: Tensor) -> tuple[int, Tensor | None]:
@@ -57,6 +58,8 @@ def average_posteriors(model: DesignModel, trials: Trials) -> tuple[Tensor, Post
     """Return weights (c, n) that average over outcomes, and the own and other samples' posteriors after each."""
     if (y := listed_outcomes(model, trials)) is None:
         y, _ = model.simulate(trials.truth, trials.design[:, None], trials.noise)
+        if trials.ranks is not None:
+            y = y.sort(1).values.take_along_dim(trials.ranks.view(len(y), -1, *y.shape[2:]), 1)
         own, other = infer(model, trials, y)
         return trials.importance * sample_weights(y, own.log_evidence), own, other
     own, other = infer_listed(model, trials, y)

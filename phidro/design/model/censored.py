@@ -1,6 +1,7 @@
 """Outcomes that an instrument clips."""
 
 import math
+from itertools import permutations
 from typing import ClassVar
 
 import torch
@@ -35,8 +36,18 @@ class Censored(Distribution):
     def log_prob(self, value: Tensor) -> Tensor:
         result, above = log_density(self.base, value), value >= self.high
         if (clipped := above | (value <= self.low)).any():
-            result = self._log_tail(value, above).where(clipped, result)
+            if result.numel() > 2 * self.batch_shape.numel():  # many values share each distribution's two tails
+                high, low = (self._log_tail(value.new_tensor(end), side) for end, side in self._ends(above))
+                tails = high.where(above, low)
+            else:
+                tails = self._log_tail(value, above)
+            result = tails.where(clipped, result)
         return result.where((self.low <= value) & (value <= self.high), -torch.inf)
+
+    def _ends(self, like: Tensor) -> list[tuple[float, Tensor]]:
+        """An end at infinity is never reached, and the other stands in for it, so that gradients stay finite."""
+        high, low = (end if math.isfinite(end) else other for end, other in permutations((self.high, self.low)))
+        return [(high, like.new_tensor(True)), (low, like.new_tensor(False))]
 
     def _log_tail(self, value: Tensor, above: Tensor) -> Tensor:
         if type(self.base) is Normal:  # its cdf rounds to 0 or 1 a few standard deviations out

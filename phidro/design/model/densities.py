@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch import distributions as dist
 from torch.distributions import Distribution
+from torch.distributions.utils import clamp_probs
 from torch.nn.functional import softplus
 
 from phidro.distributions import innermost
@@ -34,6 +35,15 @@ def log_density_table(distribution: Distribution) -> Callable[[Tensor], Tensor] 
 
         def statistics(y: Tensor) -> list[Tensor]:
             return [y - centre, (y - centre).square()]
+
+    elif type(base) is dist.Bernoulli and "logits" not in vars(base):
+        probs = clamp_probs(base.probs)
+        yes, no = columns(probs).log(), (1 - columns(probs)).log()
+        constant = no.sum(-1, keepdim=True)
+        natural = torch.cat([yes - no, constant], -1)
+
+        def statistics(y: Tensor) -> list[Tensor]:
+            return [y]
 
     elif type(base) is dist.Binomial or type(base) is dist.Bernoulli:
         logits = columns(base.logits)

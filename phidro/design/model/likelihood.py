@@ -45,6 +45,7 @@ class DesignModel:
 
     def __init__(self, prior: Prior, likelihood: Likelihood) -> None:
         self.prior, self.likelihood = as_vector_prior(prior), likelihood
+        self.quantities: Callable[[Tensor], Tensor] = lambda theta: theta[..., :0]  # whose posterior moments are wanted
         self.work = 0  # in entries of a table made by matrix product; unlike a clock, it reads the same on every run
 
     def with_likelihood(self, likelihood: Likelihood) -> Self:

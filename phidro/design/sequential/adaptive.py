@@ -41,7 +41,7 @@ class AdaptiveDesign:
         constraints: Constraints | None = None,
         integer: Sequence[int] = (),
         criterion: Criterion = expected_information_gain,
-        search: Search = Search(),  # noqa: B008
+        search: Search = Search(generations=8),  # noqa: B008
         particles: int = 4096,
         seed: int = 0,
     ) -> None:

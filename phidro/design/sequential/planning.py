@@ -21,8 +21,7 @@ from phidro.design.sequential.rollouts import BatchPolicy, History, Observation,
 from phidro.design.sequential.smc import ParticlePosterior
 from phidro.seeding import next_seed, seeded
 
-_QUICK = Search(raw_samples=32, restarts=4, steps=12, samples=Samples(32, 128, 2), final_replicates=4, rounds=1)
-_PLANNING = Search(raw_samples=32, restarts=4, steps=30, samples=Samples(64, 256, 2), final_replicates=8, rounds=1)
+_PLANNING = Search(32, restarts=3, steps=20, samples=Samples(64, 128, 2), final_replicates=16, rounds=1, generations=6)
 _HINTS = 16  # the latest designs join each search, since the best one tends to move little
 
 
@@ -43,7 +42,7 @@ class GreedyPolicy(BatchPolicy):
         constraints: Constraints | None = None,
         integer: Sequence[int] = (),
         criterion: Criterion = expected_information_gain,
-        search: Search = _QUICK,
+        search: Search | None = None,
         particles: int = 1024,
         seed: int = 0,
     ) -> None:
@@ -51,7 +50,7 @@ class GreedyPolicy(BatchPolicy):
             raise ValueError(f"particles is {particles}; a posterior needs at least 16, and usually a thousand.")
         self._prior, self._model = prior, DesignModel(prior, likelihood)
         self._space = DesignSpace.checked(self._model, bounds, candidates, constraints, integer)
-        self._criterion, self._search = criterion, search
+        self._criterion, self._search = criterion, search or _quick(self._space.points.shape[1])
         with seeded(seed):
             self._update_seed, self._search_seed = next_seed(), next_seed()
             design = self._space.spread(1)[0]
@@ -147,7 +146,7 @@ class LookaheadPolicy(GreedyPolicy):
         constraints: Constraints | None = None,
         integer: Sequence[int] = (),
         criterion: Criterion = expected_information_gain,
-        search: Search = _PLANNING,
+        search: Search | None = None,
         particles: int = 1024,
         seed: int = 0,
     ) -> None:
@@ -156,7 +155,7 @@ class LookaheadPolicy(GreedyPolicy):
         space = {"candidates": candidates, "constraints": constraints, "integer": integer}
         options = space | {"criterion": criterion, "search": search, "particles": particles}
         super().__init__(prior, likelihood, bounds, seed=seed, **options)  # type: ignore[arg-type]
-        self._steps, self._horizon = steps, horizon or steps
+        self._steps, self._horizon, self._planning = steps, horizon or steps, search or _PLANNING
 
     def _next(self, belief: ParticlePosterior) -> Tensor:
         if (length := min(self._steps - len(belief.history), self._horizon)) <= 1:
@@ -165,28 +164,43 @@ class LookaheadPolicy(GreedyPolicy):
         def together(theta: Tensor, plan: Tensor) -> Distribution:
             return Independent(self._model.outcomes(theta.unsqueeze(-2), plan.unflatten(-1, (length, -1))), 1)
 
-        plans = best_plans(self._scorer(belief, together), self._space, self._search, len(belief.theta), length)
-        final = replace(self._search.samples, replicates=self._search.final_replicates)
+        hints = torch.stack([super()._next(belief), *(design for design, _ in belief.history[-_HINTS:])], 1)
+        plans = best_plans(self._scorer(belief, together), self._space, self._planning, hints, length)
+        final = replace(self._planning.samples, replicates=self._planning.final_replicates)
         scores, _ = self._scorer(belief, self._model.likelihood)(plans, final)
         return plans.take_along_dim(scores.argmax(-1)[:, None, None], 1)[:, 0]
 
 
+def _quick(d: int) -> Search:
+    """Return the default search for designs of d entries. Breeding is the cheaper for few, and an ascent for many."""
+    effort = {"generations": 4 * d, "steps": 0} if d <= 8 else {"generations": 4, "steps": 12}
+    return Search(raw_samples=16, restarts=3, samples=Samples(32, 64, 2), final_replicates=8, rounds=1, **effort)
+
+
 def _gains(model: DesignModel, belief: ParticlePosterior, designs: Tensor, sizes: Samples) -> tuple[Tensor, Tensor]:
-    """Score designs (r, k, d) by the contrastive bound, each row under its own posterior."""
+    """Score designs (r, k, d) by the contrastive bound, each row under its own posterior.
+
+    Where the outcome is one number, every particle simulates one, and a few quantiles of these stand for them all.
+    """
     (r, k, _), n, copies = designs.shape, belief.theta.shape[1], sizes.replicates
     width, example = outcome_form(model, designs[0])
     inner = min(sizes.inner, max(n, sizes.outer))
     uniform = shifted(sobol_net(inner, 1 + width), copies).to(designs.device)
     picks = belief.pick(uniform[..., 0].flatten()).unflatten(1, (copies, inner))
     exact, flat = n <= inner and not belief.sampled, designs.flatten(0, 1)
+    outer, ranks = sizes.outer, None
+    if width == 1:
+        few = max(outer // 4, min(outer, 8))
+        places = (torch.arange(few * copies, device=designs.device) + 0.5) / (few * copies)
+        outer, ranks = inner, (places * inner).long().view(few, copies).T
 
     def trials(index: Tensor) -> Trials:
         copy, design = index // (r * k), index % (r * k)
         drawn = picks[design // k, copy]
         own = belief.theta[design // k] if exact else drawn
         log_weights = belief.log_weights[design // k] if exact else uniform.new_full((inner,), -math.log(inner))
-        noise = uniform[copy, : sizes.outer, 1:] if width else None
-        return Trials(flat[design], drawn[:, : sizes.outer], noise, own, own, None, log_weights, example)
+        noise, its = uniform[copy, :outer, 1:] if width else None, None if ranks is None else ranks[copy]
+        return Trials(flat[design], drawn[:, :outer], noise, own, own, None, log_weights, example, ranks=its)
 
     count, size = copies * r * k, inner * max(width, 4)
     gains = over_trials(information_bound, model, trials, count, size, designs).value.view(copies, r, k).mean(0)
