@@ -1,10 +1,12 @@
-"""What policies gather on five published tasks: python -m benchmarks.design_policies TASK POLICY ROLLOUTS [SEED].
+"""What policies gather on five published tasks, and how long they take to decide.
+
+python -m benchmarks.design_policies TASK POLICY ROLLOUTS [SEED]
+python -m benchmarks.design_policies speed
 
 A policy is random, greedy, lookahead, or network:SECONDS. The sPCE is a lower bound on that with 1e9 contrasts.
 """
 
 import math
-import statistics
 import sys
 import time
 
@@ -42,18 +44,20 @@ def figures(fits, terms):
     return torch.stack([spce, lower, lower + total[:, 0] - terms[:, 1:].logsumexp(-1) - math.log1p(1 / PROPOSED)], -1)
 
 
-def seconds_alone(policy, histories):
-    """Return the time of a decision in one experiment, with the update of the posterior.
+def milliseconds(task, name):
+    """Return the mean time of a decision in one experiment, with the update of the posterior.
 
     The first design is left out, since it can be worked out beforehand.
     """
-    times = []
+    prior, likelihood, _, steps = TASKS[task]
+    model, policy = DesignModel(prior, likelihood), build(task, name, 0)
+    with seeded(0), torch.no_grad():
+        histories = played(model, build(task, "greedy", 1), model.prior.sample(3), steps)
+    started = time.process_time()
     for history in histories:
-        started = time.process_time()
-        for step in range(1, len(history)):
+        for step in range(1, steps):
             policy(history[:step])
-        times.append((time.process_time() - started) / (len(history) - 1))
-    return statistics.median(times)
+    return 1000 * (time.process_time() - started) / len(histories) / (steps - 1)
 
 
 @torch.no_grad()
@@ -67,11 +71,14 @@ def measure(task, name, rollouts, seed):
         found = torch.cat([figures(*block) for block in Proposed(model, histories, truths).contrasts(PROPOSED)])
     means = found.view(REPLICATES, -1, 3).mean(1)
     cells = [f"{column.mean():.3f} ± {column.std() / REPLICATES**0.5:.3f}" for column in means.T]
-    each = f"{1000 * seconds_alone(policy, histories[:3]):.3g}"
-    return "| " + " | ".join([task, name, f"{len(truths):,}", *cells, each]) + " |"
+    return "| " + " | ".join([task, name, f"{len(truths):,}", *cells]) + " |"
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    print("| Task | Policy | Rollouts | sPCE | Lower | Upper | Milliseconds a decision |")
-    print(measure(sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4]) if sys.argv[4:] else 0))
+    if sys.argv[1] == "speed":
+        for task in TASKS:
+            print(task, {name: f"{milliseconds(task, name):.3g} ms" for name in ("greedy", "lookahead", "network:1")})
+    else:
+        print("| Task | Policy | Rollouts | sPCE | Lower | Upper |")
+        print(measure(sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4]) if sys.argv[4:] else 0))
