@@ -6,10 +6,12 @@ from phidro.design.estimators.criteria import (
     worst_case_expected_gain,
 )
 from phidro.design.estimators.estimate import Estimate, Samples, UnresolvedWarning
+from phidro.design.estimators.targets import Target
 from phidro.design.model.censored import Censored
 from phidro.design.model.likelihood import Likelihood
 from phidro.design.model.prior import Particles
 from phidro.design.model.rescue import NoGradientError
+from phidro.design.model.simulator import Simulator
 from phidro.design.optimize import Criterion, OptimalDesign, Search, optimize_design
 from phidro.design.sequential.adaptive import AdaptiveDesign
 from phidro.design.sequential.evaluation import evaluate_policy
@@ -36,6 +38,8 @@ __all__ = [
     "Policy",
     "Samples",
     "Search",
+    "Simulator",
+    "Target",
     "UnresolvedWarning",
     "evaluate_policy",
     "expected_information_gain",

@@ -13,6 +13,7 @@ from phidro.design.estimators.criteria import expected_information_gain
 from phidro.design.estimators.estimate import Estimate, Samples
 from phidro.design.model.likelihood import DesignModel, Likelihood, NoGradientError, already_probed
 from phidro.design.model.prior import Prior
+from phidro.design.model.simulator import Simulator
 from phidro.design.region import Constraints, DesignSpace
 from phidro.seeding import next_seed, seeded
 
@@ -85,8 +86,9 @@ def optimize_design(
     The criterion's `Estimate.maximize` says which way is better, so a variance is minimised.
     """
     space = DesignSpace.checked(DesignModel(prior, likelihood), bounds, candidates, constraints, integer)
+    searched = likelihood.remembering() if isinstance(likelihood, Simulator) else likelihood
     with seeded(seed):
-        design = best_designs(scorer([partial(criterion, prior, likelihood)]), space, search)[0]
+        design = best_designs(scorer([partial(criterion, prior, searched)]), space, search)[0]
         return OptimalDesign(design, criterion(prior, likelihood, design, samples=None, seed=next_seed()))
 
 
@@ -98,7 +100,7 @@ def scorer(criteria: Sequence[Callable[..., Estimate]]) -> Scorer:
         value, gap = (part.reshape(len(designs), -1).sum(-1) for part in (result.value, result.upper - result.lower))
         if value.isnan().any():  # it would rank above every number
             raise ValueError(f"The criterion is NaN at design {designs[value.isnan()][0].tolist()}; make it a number.")
-        return value if result.maximize else -value, gap > value.abs() / 5
+        return value if result.maximize else -value, (gap > value.abs() / 5) & (result.kind == "estimate")
 
     def every(designs: Tensor, sizes: Samples) -> tuple[Tensor, Tensor]:
         scores, loose = zip(*(score(*pair, sizes) for pair in zip(criteria, designs, strict=True)), strict=True)

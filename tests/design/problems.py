@@ -109,7 +109,9 @@ def baskets(theta, design):
     """How much more one basket of three goods is liked than another, as the logit of a slider that has stops."""
     (rho, *shares, log_utility), stop = theta.unbind(-1), math.log(2**22 - 1)
     first, second = (
-        (sum(share * (rho * good).exp() for share, good in zip(shares, goods.unbind(-1), strict=True)).log() / rho).exp()
+        (
+            sum(share * (rho * good).exp() for share, good in zip(shares, goods.unbind(-1), strict=True)).log() / rho
+        ).exp()
         for goods in design.clamp(min=1e-100).log().split(3, -1)
     )
     utility, distance = log_utility.exp(), (design[..., :3] - design[..., 3:]).norm(dim=-1)

@@ -181,9 +181,9 @@ def test_a_gain_beyond_what_the_particles_resolve_is_flagged():
     assert gain.lower < 3 * math.log(1 + 0.5 / 0.01) < gain.upper
 
 
-def test_a_criterion_that_cannot_take_particles_is_refused_before_any_experiment():
-    about_one = partial(expected_information_gain, target=[0])
-    with pytest.raises(ValueError, match="expected_posterior_variance"):
+def test_a_faulty_criterion_is_refused_before_any_experiment():
+    about_one = partial(expected_information_gain, target=[2])
+    with pytest.raises(ValueError, match="distinct indices"):
         AdaptiveDesign(standard_normal(2), projection, candidates=[[1.0, 0.0]], criterion=about_one)
 
 

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.distributions import Binomial, Dirichlet, Independent, Normal, Uniform
+from torch.distributions import Binomial, Independent, Normal, Uniform
 
 from phidro import design
 from tests.design.problems import PositiveNormal, linear, standard_normal, tensor
@@ -55,7 +55,8 @@ def test_a_faulty_likelihood_is_named(likelihood, error, message):
         ({"prior": ONE}, TypeError, "prior is a Tensor"),
         ({"prior": Normal(torch.zeros(2, 2), 1.0)}, ValueError, "one vector"),
         ({"prior": Unnormalised(), "design": tensor([1e3])}, ValueError, "integrates to about 0.8"),
-        ({"prior": Dirichlet(tensor([1, 1])), "target": [0]}, ValueError, "Independent or Gaussian"),
+        ({"target": lambda theta: theta.sum()}, ValueError, "for each row"),
+        ({"target": lambda theta: theta[..., 0].log()}, ValueError, r"not finite at theta \[-"),
         ({"target": [1]}, ValueError, "distinct indices"),
         ({"target": []}, ValueError, "distinct indices"),
         ({"design": tensor(1)}, ValueError, r"\(\.\.\., d\)"),

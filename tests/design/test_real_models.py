@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import integrate, stats
-from torch.distributions import Bernoulli, Categorical, Dirichlet, Independent, Laplace, Normal, Uniform
+from torch.distributions import Bernoulli, Categorical, Independent, Laplace, Normal, Uniform
 
 from phidro.design import (
     AdaptiveDesign,
@@ -75,11 +75,9 @@ def test_a_sharp_experiment_on_a_list_of_priors_is_resolved():
     assert total.value == pytest.approx(0.75 * math.log(1e6) + stats.entropy([1, 3]), abs=0.15)
 
 
-def test_a_list_of_finite_priors_is_exact_and_a_target_cannot_split_a_part():
+def test_a_list_of_finite_priors_is_exact():
     coins = [Bernoulli(tensor(0.5)), Categorical(tensor([1, 1, 1]))]
     assert expected_information_gain(coins, linear, [99.0]).value == pytest.approx(math.log(6), abs=0.004)
-    with pytest.raises(ValueError, match="all the parameters of a part"):
-        expected_information_gain([Dirichlet(tensor([1, 1])), Normal(tensor(0), 1)], linear, [1.0], target=[0])
 
 
 def test_the_search_goes_on_while_it_gains():

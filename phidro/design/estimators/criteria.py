@@ -1,6 +1,6 @@
 """What an experiment is expected to teach: by entropy, by variance, and under the worst prior near the nominal."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -12,9 +12,12 @@ from phidro.design.estimators.estimate import Bracket, Estimate, Samples, estima
 from phidro.design.estimators.importance import Posteriors
 from phidro.design.estimators.nested import Trials
 from phidro.design.estimators.nuisance import factorize, nuisance_posteriors
+from phidro.design.estimators.targets import Target, as_function, gain_about, indices
+from phidro.design.estimators.variational import variational_gain
 from phidro.design.model.likelihood import DesignModel, Likelihood
 from phidro.design.model.prior import Prior
 from phidro.design.model.quasi_random import sobol
+from phidro.design.model.simulator import Simulator
 from phidro.divergences import Divergence, WorstCase, worst_case
 
 _LOG_TINY = -700.0  # stands in for ln 0 where it is multiplied by 0
@@ -25,7 +28,7 @@ def expected_information_gain(
     likelihood: Likelihood,
     design: Tensor,
     *,
-    target: Sequence[int] | None = None,
+    target: Target = None,
     tolerance: float = 0.004,
     samples: Samples | None = None,
     seed: int = 0,
@@ -34,19 +37,23 @@ def expected_information_gain(
 
     Args:
         prior: a distribution over parameter vectors (p,), or a list of independent ones.
-        likelihood: maps theta (..., p) and design (..., d) to a distribution with their broadcast batch shape.
+        likelihood: maps theta (..., p) and design (..., d) to a distribution with their broadcast batch shape. A
+            `Simulator` gives a lower bound, whatever the tolerance.
         design: (..., d). The estimate has shape (...).
-        target: the indices of the parameters to learn about; the rest are nuisance. The prior must then be
-            independent or Gaussian.
+        target: the indices of the parameters to learn about, or a function of theta; the rest is nuisance.
         tolerance: the standard error to aim for, in nats.
         samples: fixed sample sizes, in place of adapting them to the tolerance.
         seed: the same seed gives the same estimate.
     """
     model = DesignModel(prior, likelihood)
-    wanted = _indices(target, model.prior.size)
+    function = as_function(target, model.prior.size)
+    if isinstance(likelihood, Simulator):
+        return variational_gain(model, likelihood, function, design, samples, seed)
+    wanted = [] if callable(target) else indices(target, model.prior.size)
     nuisance = [i for i in range(model.prior.size) if i not in wanted]
-    if nuisance:
-        model = factorize(model, wanted, nuisance)
+    factored = model if not nuisance else None if callable(target) else factorize(model, wanted, nuisance)
+    if factored is None:
+        return estimate(gain_about(function), model, design, tolerance=tolerance, samples=samples, seed=seed)
 
     def gain(model: DesignModel, trials: Trials) -> Bracket:
         total, _, gap = whole = information_bound(model, trials)
@@ -56,7 +63,7 @@ def expected_information_gain(
         wasted, wasted_gap = _information(*nuisance_posteriors(model, trials, wanted, nuisance))
         return Bracket(total - wasted, wasted_gap, gap)
 
-    return estimate(gain, model, design, tolerance=tolerance, samples=samples, seed=seed)
+    return estimate(gain, factored, design, tolerance=tolerance, samples=samples, seed=seed)
 
 
 def expected_posterior_variance(
@@ -64,18 +71,17 @@ def expected_posterior_variance(
     likelihood: Likelihood,
     design: Tensor,
     *,
-    target: Sequence[int] | None = None,
+    target: Target = None,
     tolerance: float = 0.01,
     samples: Samples | None = None,
     seed: int = 0,
 ) -> Estimate:
-    """Estimate E[Var(theta_i | y, d)] for each parameter in `target`, or for all: shape (..., parameters).
+    """Estimate E[Var(theta_i | y, d)] for each entry of the `target`, or for all of theta: shape (..., entries).
 
-    The arguments are those of `expected_information_gain`, but the tolerance is relative and any prior takes a target.
+    The arguments are those of `expected_information_gain`, but the tolerance is relative.
     """
     model = DesignModel(prior, likelihood)
-    wanted = _indices(target, model.prior.size)
-    model.quantities = lambda theta: theta[..., wanted]
+    model.quantities = as_function(target, model.prior.size)
 
     def variance(model: DesignModel, trials: Trials) -> Bracket:
         weights, own, other = nested.average_posteriors(model, trials)
@@ -137,16 +143,6 @@ def _information(weights: Tensor, own: Posteriors, other: Posteriors) -> tuple[T
     """Return the contrastive bound (c,), and the nested bound's excess over it."""
     excess = (own.log_evidence - other.log_evidence).where(weights > 0, 0)
     return (weights * own.information).sum(-1), (weights * excess).sum(-1)
-
-
-def _indices(target: Sequence[int] | None, size: int) -> list[int]:
-    if target is None:
-        return list(range(size))
-    indices = torch.as_tensor(target).reshape(-1).tolist()
-    valid = all(type(i) is int and -size <= i < size for i in indices)
-    if not valid or not indices or len({i % size for i in indices}) < len(indices):
-        raise ValueError(f"target is {target}; give distinct indices of the prior's {size} parameters.")
-    return [i % size for i in indices]
 
 
 def _summed_gains(model: DesignModel, trials: Trials, y: Tensor) -> tuple[Tensor, Tensor]:

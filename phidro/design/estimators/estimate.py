@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -133,6 +133,8 @@ class Estimate:
     """Whether the bounds agree. If not, trust only the interval between them."""
     maximize: bool = True
     """Whether a larger value means a better design."""
+    kind: Literal["estimate", "lower bound"] = "estimate"
+    """A lower bound, as from a `Simulator`, may fall short by any amount. Its `stderr` is only the noise."""
 
 
 class UnresolvedWarning(UserWarning):
@@ -151,6 +153,13 @@ def combine(replicates: Bracket, tolerance: Tensor | float, dtype: torch.dtype) 
     fields = value, noise.hypot(gap / 12**0.5), centre.mean(0) - down, centre.mean(0) + up, noise
     value, stderr, lower, upper, noise = (field.to(dtype) for field in fields)
     return Estimate(value, stderr, lower, upper, noise, converged=gap <= allowed)
+
+
+def lower_bound(replicates: Tensor, dtype: torch.dtype) -> Estimate:
+    """Pool replicates of a lower bound that has no upper one, and label the result as such."""
+    result = combine(Bracket(replicates, *torch.zeros_like(replicates).expand(2, *replicates.shape)), 0.0, dtype)
+    unknown = torch.full_like(result.value, torch.inf)
+    return replace(result, upper=unknown, converged=unknown.isfinite(), kind="lower bound")
 
 
 def _standard_error(replicates: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ class Posteriors(NamedTuple):
 
 def weigh(model: DesignModel, y: Tensor, design: Tensor, theta: Tensor, log_weights: Tensor) -> Posteriors:
     """Weigh parameters (c, m, p), which stand for the prior with log_weights (m,) or (c, m), by each outcome."""
-    values = model.quantities(theta).double()
+    values = model.quantities(theta)
     origin, log_weights = values[:, :1], log_weights.expand(theta.shape[:2]).unsqueeze(1)
     centred = values - origin  # keeps the second moments from cancelling
     features, blocks = torch.cat([centred, centred**2], -1), []

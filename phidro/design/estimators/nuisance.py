@@ -17,11 +17,13 @@ from phidro.design.model.prior import VectorPrior
 from phidro.distributions import declared_support, log_density
 
 
-def factorize(model: DesignModel, target: list[int], nuisance: list[int]) -> DesignModel:
-    """Return an equivalent model with independent parameters, whose target entries determine the original ones."""
+def factorize(model: DesignModel, target: list[int], nuisance: list[int]) -> DesignModel | None:
+    """Return an equivalent model with independent parameters, whose target entries determine the original ones.
+
+    Returns None if the prior of the nuisance given the target is unknown.
+    """
     if isinstance(model.prior, JointPrior):
-        model.prior.parts_of(nuisance)
-        return model
+        return model if model.prior.parts_of(nuisance) else None
     prior = model.prior.distribution
     if isinstance(prior, dist.Independent):
         return model
@@ -36,11 +38,7 @@ def factorize(model: DesignModel, target: list[int], nuisance: list[int]) -> Des
         if transform.bijective and transform.domain.event_dim == 0:
             base = DesignModel(prior.base_dist, lambda z, design: model.likelihood(transform(z), design))
             return factorize(base, target, nuisance)
-    raise ValueError(
-        f"The gain about a target needs the prior of the other parameters given it, which is unknown for a "
-        f"{type(prior).__name__}; use an Independent or Gaussian prior, and transform theta inside the likelihood. "
-        "In an adaptive design, whose posterior is made of particles, use expected_posterior_variance with the target."
-    )
+    return None
 
 
 def nuisance_posteriors(

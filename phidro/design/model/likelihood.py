@@ -14,6 +14,7 @@ from phidro.design.model.densities import log_density_table
 from phidro.design.model.marginals import as_vector_prior
 from phidro.design.model.prior import Prior
 from phidro.design.model.rescue import ERRORS, NoGradientError, Survivors, rescued
+from phidro.design.model.simulator import Simulator
 from phidro.distributions import declared_support, from_uniform, log_density
 from phidro.memory import block_entries
 from phidro.seeding import seeded
@@ -45,7 +46,8 @@ class DesignModel:
 
     def __init__(self, prior: Prior, likelihood: Likelihood) -> None:
         self.prior, self.likelihood = as_vector_prior(prior), likelihood
-        self.quantities: Callable[[Tensor], Tensor] = lambda theta: theta[..., :0]  # whose posterior moments are wanted
+        # The functions of theta whose posterior moments are wanted, in float64.
+        self.quantities: Callable[[Tensor], Tensor] = lambda theta: theta[..., :0].double()
         self.work = 0  # in entries of a table made by matrix product; unlike a clock, it reads the same on every run
 
     def with_likelihood(self, likelihood: Likelihood) -> Self:
@@ -99,7 +101,7 @@ class DesignModel:
         Every estimator takes the likelihood for a function, and would count its hidden draws as something learnt.
         designs: (n, d), of which some are tried. Torch's random state is left as it was.
         """
-        if _SEARCHING.get():
+        if _SEARCHING.get() or isinstance(self.likelihood, Simulator):
             return
         designs = designs[torch.linspace(0, len(designs) - 1, _PROBES).round().long()].repeat(2, 1, 1)
         with seeded(0):

@@ -68,10 +68,10 @@ class JointPrior(VectorPrior):
         return self._joined([theta for theta, _ in parts]), torch.stack([density for _, density in parts]).sum(0)
 
     def parts_of(self, entries: list[int]) -> list[Distribution]:
-        """Return the parts that have these entries of theta, which must be all of theirs."""
+        """Return the parts that have these entries of theta, or none if that would split a part."""
         spans = [set(range(end - size, end)) for size, end in zip(self.sizes, accumulate(self.sizes), strict=True)]
         if any(span & set(entries) and span - set(entries) for span in spans):
-            raise ValueError("target must have all the parameters of a part of the prior, or none; split that part.")
+            return []
         return [part.distribution for part, span in zip(self.parts, spans, strict=True) if span & set(entries)]
 
     @cached_property

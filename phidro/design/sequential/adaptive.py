@@ -53,7 +53,7 @@ class AdaptiveDesign:
 
     @property
     def posterior(self) -> Particles:
-        """The current belief. It can serve as the prior of any criterion but the gain about a target."""
+        """The current belief. It can serve as the prior of any criterion."""
         return self.policy.posterior(self.history)
 
     def ask(self) -> Tensor:

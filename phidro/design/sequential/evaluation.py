@@ -1,14 +1,15 @@
 """Bounds on the information that a policy gathers."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
-from phidro.design.estimators.estimate import Bracket, Estimate, combine, warn_if_unresolved
+from phidro.design.estimators.estimate import Bracket, Estimate, combine, lower_bound, warn_if_unresolved
 from phidro.design.estimators.importance import Proposal
 from phidro.design.estimators.mixture import mixture_of_sample
+from phidro.design.estimators.targets import Grid, Target, as_function, prior_values, shares
 from phidro.design.model.likelihood import DesignModel, Likelihood, fitting
 from phidro.design.model.prior import Prior, VectorPrior
 from phidro.design.model.quasi_random import sobol
@@ -41,6 +42,7 @@ def evaluate_policy(
     *,
     rollouts: int = 1024,
     contrasts: int | None = None,
+    target: Target = None,
     seed: int = 0,
 ) -> Estimate:
     """Estimate the total information, in nats, that a policy gathers in some steps.
@@ -56,6 +58,7 @@ def evaluate_policy(
         rollouts: simulated runs of the policy; more than 16 are rounded up to a multiple of 16.
         contrasts: prior draws weighed against each rollout. By default they grow until the bounds agree, and come from
             a proposal fitted to each history if the prior's are not enough.
+        target: the parameters, or the function of theta, that the information is about. It gives only a lower bound.
         seed: the same seed gives the same estimate.
     """
     if steps < 1 or rollouts < 2 or (contrasts is not None and contrasts < 1):
@@ -70,6 +73,9 @@ def evaluate_policy(
         truths = source.draw(sobol(copies, math.ceil(rollouts / copies), model.prior.size))
         histories = played(model, policy, truths.flatten(0, 1), steps)
         dtype = model.dtype(histories[0][0].design)
+        if target is not None:
+            function = as_function(target, model.prior.size)
+            return lower_bound(_about(function, model, histories, truths.flatten(0, 1)).view(copies, -1).mean(1), dtype)
         for bounds in _ever_closer(model, rivalry, histories, truths, sizes):
             lower, gap = bounds.view(copies, -1, 2).mean(1).unbind(-1)
             result = combine(Bracket(lower, torch.zeros_like(gap), gap), _TOLERANCE, dtype)
@@ -140,9 +146,34 @@ def _contrast(model: DesignModel, history: History, truth: Tensor, rivals: Tenso
 def _bounds(fits: Tensor, terms: Tensor, n: int) -> Tensor:
     """Return (..., 2) from the log-likelihoods, and the log terms of the evidence, of the truth and then n rivals."""
     # Any of the n + 1 could have been the truth; averaging over which one leaves the bound and removes noise.
-    shares, total = terms.softmax(-1), terms.logsumexp(-1)
-    lower = (shares * (fits - total[..., None])).where(shares > 0, 0).sum(-1) + math.log(n + 1)
+    chances, total = terms.softmax(-1), terms.logsumexp(-1)
+    lower = (chances * (fits - total[..., None])).where(chances > 0, 0).sum(-1) + math.log(n + 1)
     return torch.stack([lower, total - terms[..., 1:].logsumexp(-1) - math.log1p(1 / n)], -1)
+
+
+def _beliefs(model: DesignModel, histories: list[History], particles: int) -> Iterator[ParticlePosterior]:
+    """Yield the posteriors after blocks of the histories."""
+    history = tuple(Observation(*map(torch.stack, zip(*step, strict=True))) for step in zip(*histories, strict=True))
+    like = history[0].design
+    for rows in torch.arange(len(like), device=like.device).split(fitting(particles, like)):
+        belief = ParticlePosterior.from_prior(model, particles, like.device, len(rows))
+        for observation in select(history, rows):
+            belief = belief.update(observation)
+        yield belief
+
+
+def _about(
+    function: Callable[[Tensor], Tensor], model: DesignModel, histories: list[History], truths: Tensor
+) -> Tensor:
+    """Return (r,): how much likelier the particles have made the cell of the target's true value, as a logarithm."""
+    device = histories[0][0].design.device
+    grid = Grid.over(values := prior_values(model.prior, target, 2**17, device), 8 * _PARTICLES)
+    before = shares(torch.full_like(values[:, 0], 1 / len(values)), *grid.cells(values))
+    beliefs = _beliefs(model, histories, 2 * _PARTICLES)
+    after = torch.cat([shares(its.log_weights.exp(), *grid.cells(target(its.theta))) for its in beliefs])
+    cell, _ = grid.cells(target(truths.to(device)))
+    ratio = (after.gather(1, cell[:, None])[:, 0] / before[cell]).where(before[cell] > 0, 0)
+    return ratio.lerp(torch.ones_like(ratio), 1 / _PARTICLES).log()  # the particles may have missed the cell
 
 
 class Proposed:
@@ -150,15 +181,10 @@ class Proposed:
 
     def __init__(self, model: DesignModel, histories: list[History], truths: Tensor) -> None:
         self.model, self.blocks = model, []
-        history = tuple(
-            Observation(*map(torch.stack, zip(*step, strict=True))) for step in zip(*histories, strict=True)
-        )
-        for rows in torch.arange(len(truths), device=truths.device).split(fitting(_PARTICLES, truths)):
-            belief = ParticlePosterior.from_prior(model, _PARTICLES, truths.device, len(rows))
-            for observation in select(history, rows):
-                belief = belief.update(observation)
+        for belief in _beliefs(model, histories, _PARTICLES):
+            own, truths = truths.tensor_split([len(belief.theta)])
             mixture = mixture_of_sample(model.prior.unconstrain(belief.theta), belief.log_weights)
-            self.blocks.append((belief.history, truths[rows], mixture))
+            self.blocks.append((belief.history, own, mixture))
 
     def contrasts(self, n: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield, for blocks of rollouts, the log-likelihoods and the log terms of the evidence, both (r, 1 + n)."""

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from phidro.design.estimators.variational import layers
 from phidro.design.sequential.rollouts import BatchPolicy, History, Observation, Policy
 
 _FORMAT = 1
@@ -25,7 +26,7 @@ class NetworkPolicy(BatchPolicy):
         """`centre` and `spread` have the shape of an outcome, and give its scale."""
         self.bounds, self.centre, self.spread, self.steps, self.width = bounds, centre, spread, steps, width
         d = bounds.shape[1]
-        parts = {"encoder": _layers(d + centre.numel(), width, _MEMORY), "decoder": _layers(_MEMORY + 1, width, d)}
+        parts = {"encoder": layers(d + centre.numel(), width, _MEMORY), "decoder": layers(_MEMORY + 1, width, d)}
         self.network = nn.ModuleDict(parts).to(bounds.device, torch.float32)
 
     @torch.no_grad()
@@ -82,9 +83,3 @@ class NetworkPolicy(BatchPolicy):
         progress = torch.full_like(memory[:, :1], 4 * step / self.steps - 2)
         unit = self.network["decoder"](torch.cat([memory, progress], -1)).to(self.bounds).sigmoid()
         return torch.lerp(*self.bounds, unit)  # type: ignore[call-overload]
-
-
-def _layers(inputs: int, width: int, outputs: int) -> nn.Module:
-    return nn.Sequential(
-        nn.Linear(inputs, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, outputs)
-    )

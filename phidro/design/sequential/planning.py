@@ -50,7 +50,8 @@ class GreedyPolicy(BatchPolicy):
             raise ValueError(f"particles is {particles}; a posterior needs at least 16, and usually a thousand.")
         self._prior, self._model = prior, DesignModel(prior, likelihood)
         self._space = DesignSpace.checked(self._model, bounds, candidates, constraints, integer)
-        self._criterion, self._search = criterion, search or _quick(self._space.points.shape[1])
+        inner = 64 if criterion is expected_information_gain else 256  # other criteria are noisier
+        self._criterion, self._search = criterion, search or _quick(self._space.points.shape[1], inner)
         with seeded(seed):
             self._update_seed, self._search_seed = next_seed(), next_seed()
             design = self._space.spread(1)[0]
@@ -171,10 +172,10 @@ class LookaheadPolicy(GreedyPolicy):
         return plans.take_along_dim(scores.argmax(-1)[:, None, None], 1)[:, 0]
 
 
-def _quick(d: int) -> Search:
+def _quick(d: int, inner: int) -> Search:
     """Return the default search for designs of d entries. Breeding is the cheaper for few, and an ascent for many."""
     effort = {"generations": 4 * d, "steps": 0} if d <= 8 else {"generations": 4, "steps": 12}
-    return Search(raw_samples=16, restarts=3, samples=Samples(32, 64, 2), final_replicates=8, rounds=1, **effort)
+    return Search(raw_samples=16, restarts=3, samples=Samples(32, inner, 2), final_replicates=8, rounds=1, **effort)
 
 
 def _gains(model: DesignModel, belief: ParticlePosterior, designs: Tensor, sizes: Samples) -> tuple[Tensor, Tensor]:
