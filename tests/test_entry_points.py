@@ -159,7 +159,7 @@ def policies(device):
     def clipped(theta, x):
         return design.Censored(Normal(theta.sum(-1) * x[..., 0], 0.1), -9, 9)
 
-    search, first = design.Search(8, 2, 2, design.Samples(16, 64, 2), 2, 1), design.fixed_policy(bounds[1:])
+    search, first = design.Search(8, 2, 2, design.Samples(16, 64, 2), 2, 1, 2), design.fixed_policy(bounds[1:])
     planner = design.LookaheadPolicy(prior, clipped, bounds, steps=2, search=search, particles=64)
     network = design.train_policy(prior, clipped, bounds, 2, iterations=2)
     assert isinstance(network, design.NetworkPolicy)
@@ -167,6 +167,19 @@ def policies(device):
     gain = design.evaluate_policy(prior, clipped, planner, 2, rollouts=16, contrasts=2048)
     sharp = design.evaluate_policy(prior, lambda t, x: Normal(t.sum(-1), 1e-6 * x[..., 0]), first, 1, rollouts=16)
     return gain.lower / 5, sharp.lower / 20
+
+
+def targets(device):
+    prior, x = Normal(torch.zeros(2, dtype=torch.float64, device=device), 1.0), rand(2, 2).to(device)
+    options = {"target": lambda theta: theta.sum(-1), "samples": design.Samples(128, 512, 8)}
+    policy = design.fixed_policy(x)
+    return [
+        design.expected_information_gain(prior, line, x, **options).value,
+        design.expected_information_gain(
+            prior, design.Simulator(lambda t, d: line(t, d).sample()), x[0], **options
+        ).value,
+        design.evaluate_policy(prior, line, policy, 2, rollouts=64, target=[0]).value / 3,
+    ]
 
 
 def one(device):
@@ -196,6 +209,7 @@ SAMPLED = {  # a prior or a likelihood on a GPU draws with its generator
     "expected_information_gain expected_posterior_variance worst_case_expected_gain": criteria,
     "AdaptiveDesign GreedyPolicy": sequential(lambda device: Normal(0 * one(device), 1.0), line, True),
     "LookaheadPolicy train_policy NetworkPolicy Censored": policies,
+    "Simulator and targets": targets,
     "optimize_design, prior on the CPU": sequential(lambda device: Beta(2 * one(device), 2.0), line, False),
     "evaluate_policy, atoms on the CPU": sequential(lambda device: Categorical(one(device).repeat(3)), coin, False),
 }

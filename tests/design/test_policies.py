@@ -88,6 +88,12 @@ def test_planning_reaches_the_optimum_that_greedy_questions_miss():
     assert evaluate_policy(EIGHT, question, planner, 3).value == pytest.approx(optimum(), abs=0.03)
 
 
+def test_training_reaches_that_optimum_too():
+    """Asking for each bit in turn is 0.05 short. If the first two answers differ, the majority tells the third."""
+    network = train_policy(EIGHT, question, tensor([[0] * 4, [1] * 4]), 3, iterations=2000, contrasts=31)
+    assert exact_gain(lambda history: [network(history)]) == pytest.approx(optimum(), abs=0.02)
+
+
 def direction(theta, angle):
     return Normal(theta[..., 0] * angle[..., 0].cos() + theta[..., 1] * angle[..., 0].sin(), 0.4)
 
@@ -119,7 +125,7 @@ def test_the_gradient_through_discrete_outcomes_is_that_of_the_exact_gain():
     model, share, rollouts = DesignModel(EIGHT, question), tensor(0.9).requires_grad_(), 8 * 8192
     with seeded(0):
         history = roll_out(model, policy(share), torch.arange(rollouts)[:, None] % 8, 3)
-    gain = contrastive_gain(model, history, torch.arange(8)[:, None].expand(rollouts, -1, -1))
+    gain = contrastive_gain(model, history, torch.arange(8)[:, None].expand(rollouts, -1, -1), torch.zeros(8).double())
     assert gain.item() == pytest.approx((low + high) / 2, abs=0.01)
     assert torch.autograd.grad(gain, share)[0].item() == pytest.approx((high - low) / 0.002, rel=0.05)
 

@@ -120,7 +120,7 @@ def test_a_random_effect_in_numpy_and_a_posterior_with_two_modes():
     noises = tensor([[0.0], [0.4]])
     bound = expected_information_gain(PAIR, Simulator(sample), noises, target=[0])
     known = expected_information_gain(
-        PAIR, lambda t, d: Normal(t[..., 0].abs(), (0.09 + d[..., 0] ** 2) ** 0.5), designs
+        PAIR, lambda t, d: Normal(t[..., 0].abs(), (0.09 + d[..., 0] ** 2) ** 0.5), noises
     )
     torch.testing.assert_close(bound.value, known.value, atol=0.03, rtol=0)
 

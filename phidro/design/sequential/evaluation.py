@@ -162,9 +162,7 @@ def _beliefs(model: DesignModel, histories: list[History], particles: int) -> It
         yield belief
 
 
-def _about(
-    function: Callable[[Tensor], Tensor], model: DesignModel, histories: list[History], truths: Tensor
-) -> Tensor:
+def _about(target: Callable[[Tensor], Tensor], model: DesignModel, histories: list[History], truths: Tensor) -> Tensor:
     """Return (r,): how much likelier the particles have made the cell of the target's true value, as a logarithm."""
     device = histories[0][0].design.device
     grid = Grid.over(values := prior_values(model.prior, target, 2**17, device), 8 * _PARTICLES)

@@ -1,6 +1,6 @@
 """A small network from a history to the next design."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self
 from zipfile import BadZipFile
@@ -36,15 +36,16 @@ class NetworkPolicy(BatchPolicy):
             example = Observation(self.bounds[0], self.centre)
             designs, outcomes = zip(*(example.like(*pair) for pair in history), strict=True)
             memory = self._encode(torch.stack(designs), torch.stack(outcomes)).sum(0, keepdim=True)
-        return self._decode(memory, len(history))[0]
+        return self._in_box(self._logits(memory, len(history)))[0]
 
-    def start(self, rollouts: int) -> Policy:
+    def start(self, rollouts: int, nudge: Callable[[Tensor], Tensor] = torch.positive) -> Policy:
+        """In training, `nudge` changes the logits of the designs."""
         memory = self.bounds.new_zeros(rollouts, _MEMORY, dtype=torch.float32)
 
         def decide(history: History) -> Tensor:
             nonlocal memory
             memory = memory + self._encode(*history[-1]) if history else memory
-            return self._decode(memory, len(history))
+            return self._in_box(nudge(self._logits(memory, len(history))))
 
         return decide
 
@@ -77,9 +78,11 @@ class NetworkPolicy(BatchPolicy):
         seen = ((outcomes - self.centre) / self.spread).asinh().reshape(len(designs), -1)
         return self.network["encoder"](torch.cat([2 * unit, seen], -1).float())
 
-    def _decode(self, memory: Tensor, step: int) -> Tensor:
+    def _logits(self, memory: Tensor, step: int) -> Tensor:
         if step >= self.steps:
             raise ValueError(f"This policy was trained for {self.steps} experiments, but step {step + 1} needs one.")
         progress = torch.full_like(memory[:, :1], 4 * step / self.steps - 2)
-        unit = self.network["decoder"](torch.cat([memory, progress], -1)).to(self.bounds).sigmoid()
-        return torch.lerp(*self.bounds, unit)  # type: ignore[call-overload]
+        return self.network["decoder"](torch.cat([memory, progress], -1))
+
+    def _in_box(self, logits: Tensor) -> Tensor:
+        return torch.lerp(*self.bounds, logits.to(self.bounds).sigmoid())  # type: ignore[call-overload]

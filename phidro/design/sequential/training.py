@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import dataclass
 
 import torch
 from rich.console import Console
@@ -9,14 +10,16 @@ from rich.progress import Progress
 from torch import Tensor
 
 from phidro.design.model.likelihood import DesignModel, Likelihood
-from phidro.design.model.prior import Prior
+from phidro.design.model.prior import Prior, VectorPrior
 from phidro.design.model.quasi_random import sobol
 from phidro.design.region import DesignSpace
 from phidro.design.sequential.network import NetworkPolicy
 from phidro.design.sequential.rollouts import History, log_likelihoods, roll_out
 from phidro.seeding import seeded
 
-_RATE = 3e-3
+_RATE = 5e-3
+_NOISE, _CENTRING, _SETTLED = 2.0, 0.02, 0.7  # on the logits at first; the share of training after which both are 0
+_NATS_PER_LEVEL = 3.0
 _PILOT = 2048  # outcomes that give their scale
 
 
@@ -30,6 +33,7 @@ def train_policy(
     iterations: int | None = None,
     rollouts: int = 128,
     contrasts: int = 127,
+    explore: bool | None = None,
     width: int = 64,
     progress: bool = True,
     seed: int = 0,
@@ -44,7 +48,9 @@ def train_policy(
         seconds: the time to train for. The learning rate falls as it runs out.
         iterations: a number of updates, in place of the time. Only then does a seed always give the same policy.
         rollouts: simulated runs for each update.
-        contrasts: prior draws weighed against each. The policy gains little from what lies past ln(contrasts) nats.
+        contrasts: other parameters weighed against each.
+        explore: whether to try random designs at first, to escape local optima. By default it does so where outcomes
+            carry no gradient, as discrete and censored ones do not.
         width: of the network's layers.
         progress: whether to show a bar on a terminal.
         seed: for the first weights and the simulations.
@@ -58,40 +64,91 @@ def train_policy(
         torch.enable_grad(),
         Progress(console=console, disable=not (progress and console.is_terminal)) as bar,
     ):
-        outcomes = model.simulate(model.prior.sample(_PILOT), space.spread(_PILOT))[0].to(space.points)
+        pilot, designs = model.prior.sample(_PILOT), space.spread(_PILOT)
+        outcomes = model.simulate(pilot, designs)[0].to(space.points)
+        explore = not model.outcomes(pilot, designs).has_rsample if explore is None else explore
+        rivals = _Rivals(model.prior, pilot.to(designs.device), contrasts)
         centre = outcomes.median(0).values
         spread = (outcomes - centre).abs().mean(0)
         policy = NetworkPolicy(space.points, centre, spread.where(spread > 0, 1), steps, width)
         weights, task = list(policy.network.parameters()), bar.add_task("Training", total=1)
         adam, started, count, done = torch.optim.Adam(weights, maximize=True), time.monotonic(), 0, 0.0
         while done < 1:
-            theta = model.prior.draw(sobol(2, max(rollouts, contrasts), model.prior.size)).to(space.points.device)
-            truths, rivals = theta[0, :rollouts], theta[1, :contrasts]
-            history = roll_out(model, policy.start(rollouts), truths, steps)
-            gain = contrastive_gain(model, history, torch.cat([truths[:, None], rivals.expand(rollouts, -1, -1)], 1))
+            truths = model.prior.draw(sobol(1, rollouts, model.prior.size))[0].to(designs.device)
+            wander, level = _Wander(explore * max(1 - done / _SETTLED, 0)), count % rivals.levels
+            history = roll_out(model, policy.start(rollouts, wander), truths, steps)
+            gain = contrastive_gain(model, history, *rivals.beside(truths, level))
+            rivals.record(level, gain.item())
             if not gain.requires_grad:
                 raise ValueError("Training needs a likelihood that autograd can differentiate in the design.")
             adam.zero_grad()
-            gain.backward(inputs=weights)
+            (gain - wander.penalty / steps).backward(inputs=weights)
             if torch.nn.utils.clip_grad_norm_(weights, 1.0).isfinite():
                 adam.param_groups[0]["lr"] = _RATE * min((count + 1) / 20, 1) * (1 - done)
                 adam.step()
             count += 1
             done = count / iterations if iterations else (time.monotonic() - started) / seconds
-            bar.update(task, completed=done, description=f"Training: {gain.item():.2f} nats")
+            bar.update(task, completed=done, description=f"Training: over {rivals.gains[0]:.2f} nats")
     return policy
 
 
-def contrastive_gain(model: DesignModel, history: History, theta: Tensor) -> Tensor:
-    """Return the mean bound of r histories, with its gradient. theta: (r, m, p), each one's truth among prior draws.
+@dataclass
+class _Wander:
+    """Adds noise to the logits of designs, and charges for logits so large that the noise would change nothing."""
+
+    strength: float
+    penalty: Tensor | float = 0.0
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        self.penalty = self.penalty + self.strength * _NOISE * _CENTRING * logits.square().mean()
+        return logits + self.strength * _NOISE * torch.randn_like(logits)
+
+
+class _Rivals:
+    """Contrasts at several levels. Those from the prior are soon all told from the truth, and teach no more.
+
+    Each further level gives away a noisy hint about theta and draws its contrasts near it. That bounds what the
+    history adds to the hint, which is the part of the information that the coarser levels cannot see.
+    """
+
+    def __init__(self, prior: VectorPrior, pilot: Tensor, count: int) -> None:
+        self.prior, self.count, self.gains = prior, count, [0.0]
+        self.spread = prior.unconstrain(pilot).std(0) if prior.continuous else None
+
+    @property
+    def levels(self) -> int:
+        return len(self.gains)
+
+    def record(self, level: int, gain: float) -> None:
+        """Keep a running mean, and open another level when the finest nears its ceiling."""
+        self.gains[level] += 0.2 * (gain - self.gains[level])
+        if self.spread is not None and self.gains[-1] > max(math.log(self.count) - 1.5, 1) and self.levels < 8:
+            self.gains.append(0.0)
+
+    def beside(self, truths: Tensor, level: int) -> tuple[Tensor, Tensor]:
+        """Return each truth (r, p) and then its contrasts, (r, m, p), and the log-weights of their being the truth."""
+        if not level or self.spread is None:
+            drawn = self.prior.draw(sobol(1, self.count, self.prior.size)).to(truths)
+            theta = torch.cat([truths[:, None], drawn.expand(len(truths), -1, -1)], 1)
+            return theta, torch.zeros_like(theta[..., 0], dtype=torch.float64)
+        noise = torch.randn(len(truths), 1 + self.count, len(self.spread)).to(self.spread)
+        width = self.spread * math.exp(-level * _NATS_PER_LEVEL / len(self.spread))
+        theta, log_prior = self.prior.place(self.prior.unconstrain(truths)[:, None] + width * (noise - noise[:, :1]))
+        theta[:, 0] = truths
+        return theta, log_prior.clamp(min=self.prior.floor - 30)
+
+
+def contrastive_gain(model: DesignModel, history: History, theta: Tensor, log_weights: Tensor) -> Tensor:
+    """Return the mean bound of r histories, with its gradient. theta: (r, m, p), each one's truth among contrasts.
 
     Outcomes that cannot carry a gradient add a score-function term. Each is credited with what was learnt from then on,
     beyond what the other rollouts learnt.
     """
-    fits = log_likelihoods(model, history, theta).cumsum(0).clamp(min=-1e30)
+    before = log_weights.log_softmax(-1)
+    fits = log_likelihoods(model, history, theta).cumsum(0).clamp(min=-1e30) + before
     sampled = not history[-1].outcome.requires_grad
     log_shares = (fits if sampled else fits[-1:]).log_softmax(-1)
-    learnt = math.log(theta.shape[1]) + (log_shares.exp() * log_shares).sum(-1)  # (steps, r)
+    learnt = (log_shares.exp() * (log_shares - before)).sum(-1)  # (steps, r)
     if not sampled:
         return learnt[-1].mean()
     start = learnt.new_zeros(1, len(theta))
