@@ -1,4 +1,4 @@
-"""Default design estimates beside true values: python -m benchmarks.design_accuracy tables|coverage|optima."""
+"""Default design estimates beside true values: python -m benchmarks.design_accuracy tables|coverage|optima|simulator."""
 
 import math
 import sys
@@ -41,6 +41,16 @@ def tables():
         gain = design.worst_case_expected_gain(*PROBLEMS["death_process_dad"], tensor(row["design"]), "kl", row["eps"])
         errors.append(gain.value - row["affine"])
     print(f"Worst-case expected gain: {len(errors)} entries, worst error {torch.stack(errors).abs().max():.4f}")
+
+
+def simulator():
+    print("| Problem | True gain | Bound | Seconds |")
+    for name, table in REFERENCE["static"].items():
+        (prior, likelihood), row = PROBLEMS[name], max(table["values"], key=lambda row: row["eig"])
+        hidden, started = design.Simulator(lambda *both, f=likelihood: f(*both).sample()), time.perf_counter()
+        bound = design.expected_information_gain(prior, hidden, tensor(row["design"]))
+        seconds = time.perf_counter() - started
+        print(f"| {name} | {row['eig']:.3f} | {bound.value:.3f} ± {bound.stderr:.3f} | {seconds:.1f} |", flush=True)
 
 
 def coverage():
@@ -90,4 +100,4 @@ def optima():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    {"tables": tables, "coverage": coverage, "optima": optima}[sys.argv[1]]()
+    {"tables": tables, "simulator": simulator, "coverage": coverage, "optima": optima}[sys.argv[1]]()

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from dataclasses import astuple
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -169,6 +170,7 @@ def policies(device):
     return gain.lower / 5, sharp.lower / 20
 
 
+@mock.patch("phidro.design.estimators.variational._STEPS", 80)
 def targets(device):
     prior, x = Normal(torch.zeros(2, dtype=torch.float64, device=device), 1.0), rand(2, 2).to(device)
     options = {"target": lambda theta: theta.sum(-1), "samples": design.Samples(128, 512, 8)}

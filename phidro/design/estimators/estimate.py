@@ -223,7 +223,7 @@ def estimate(
     with seeded(seed):
         fields = refine(design.reshape(-1, design.shape[-1]), samples or Samples())
     shaped = {name: field.reshape(design.shape[:-1] + field.shape[1:]) for name, field in fields.items()}
-    result = Estimate(**shaped, maximize=True)
+    result = Estimate(**shaped, maximize=True, kind="estimate")
     if samples is None:
         warn_if_unresolved(result, stacklevel=3)
     return result
