@@ -1,4 +1,4 @@
-"""Default design estimates beside true values: python -m benchmarks.design_accuracy tables|coverage|optima|simulator."""
+"""Design estimates beside the truth: python -m benchmarks.design_accuracy tables|coverage|optima|simulator."""
 
 import math
 import sys

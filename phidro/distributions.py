@@ -93,9 +93,9 @@ def _unvalidated(distribution: Distribution) -> Distribution:
     return clone
 
 
-def defined_by(distribution: Distribution, method: str) -> type:
+def defined_by(instance: object, method: str) -> type:
     """Return the class that supplies a method; a subclass with its own density must not be taken for its parent."""
-    return next(cls for cls in type(distribution).__mro__ if method in vars(cls))
+    return next(cls for cls in type(instance).__mro__ if method in vars(cls))
 
 
 def from_uniform(distribution: Distribution, uniform: Tensor) -> Tensor | None:

@@ -63,7 +63,9 @@ class DesignSpace:
         """Return up to n designs from Sobol points in the box, or all the candidates."""
         if not self.box:
             return self.points
-        tries = 16 * n if self.limits is not None and self.integer.any() else n  # rounding breaks many constraints
+        tries = (
+            max(16 * n, 4096) if self.limits is not None and self.integer.any() else n
+        )  # rounding breaks many constraints
         designs = self._placed(sobol(1, tries, self.points.shape[1])[0].to(self.points.device))
         if not len(designs := designs[self._holds(designs)][:n]):
             raise ValueError(
@@ -91,7 +93,7 @@ class DesignSpace:
     def _box(cls, bounds: Tensor, constraints: Constraints | None, integer: Sequence[int]) -> Self:
         if bounds.ndim != 2 or len(bounds) != 2 or (bounds[0] > bounds[1]).any():
             raise ValueError(f"bounds is {bounds.tolist()}; give a row of lower and a row of upper limits, (2, d).")
-        d = bounds.shape[1]
+        d, integer = bounds.shape[1], torch.as_tensor(integer).reshape(-1).tolist()
         whole = torch.tensor([i in integer for i in range(d)], device=bounds.device)
         if any(type(i) is not int or not 0 <= i < d for i in integer) or (bounds != bounds.round())[:, whole].any():
             raise ValueError(

@@ -2,12 +2,13 @@
 
 import itertools
 import math
+import warnings
 from functools import cache
 
 import numpy as np
 import pytest
 import torch
-from torch.distributions import Bernoulli, Categorical, Normal
+from torch.distributions import Bernoulli, Categorical, Gamma, Independent, Normal, Poisson, Uniform
 
 from phidro.design import (
     GreedyPolicy,
@@ -128,6 +129,43 @@ def test_the_gradient_through_discrete_outcomes_is_that_of_the_exact_gain():
     gain = contrastive_gain(model, history, torch.arange(8)[:, None].expand(rollouts, -1, -1), torch.zeros(8).double())
     assert gain.item() == pytest.approx((low + high) / 2, abs=0.01)
     assert torch.autograd.grad(gain, share)[0].item() == pytest.approx((high - low) / 0.002, rel=0.05)
+
+
+def test_bounded_noise_that_loses_the_particles_still_gets_a_lower_bound():
+    def box(theta, design):
+        return Independent(Uniform(theta * design - 0.05, theta * design + 0.05, validate_args=False), 1)
+
+    with warnings.catch_warnings(action="ignore"):
+        total = evaluate_policy(standard_normal(3), box, fixed_policy(tensor([[1, 1, 1]])), 1, rollouts=16)
+    assert total.lower.item() == pytest.approx(3 * math.log((2 * math.pi * math.e) ** 0.5 / 0.1), abs=1)
+
+
+def test_a_rollout_that_outruns_the_particles_does_not_end_the_others(monkeypatch):
+    monkeypatch.setattr("phidro.design.sequential.smc._MAX_STAGES", 2)
+    policy = GreedyPolicy(standard_normal(1), linear, candidates=[[1e4]])
+    with pytest.raises(ValueError, match="all but impossible"):
+        policy([([1e4], [0.0])])
+    total = evaluate_policy(standard_normal(1), linear, policy, 2, rollouts=16, contrasts=16)
+    assert total.lower.item() == pytest.approx(math.log(17), abs=0.1)
+
+
+def test_lists_of_designs_take_the_dtype_of_the_prior_and_a_subclass_is_obeyed():
+    def single(theta, design):
+        return Normal((theta * design) @ torch.ones(1), 1.0)
+
+    class Timid(GreedyPolicy):
+        def __call__(self, history):
+            return super().__call__(history).clamp(max=1)
+
+    for policy in fixed_policy([[1.0]]), Timid(Normal(0.0, 1.0), single, [[0], [9]]):
+        total = evaluate_policy(Normal(0.0, 1.0), single, policy, 1, rollouts=128)
+        assert total.value.item() == pytest.approx(math.log(2) / 2, abs=0.12)
+
+
+def test_contrasts_with_no_slope_do_not_stop_training():
+    prior = [Bernoulli(tensor(0.5)), Gamma(tensor(2), 1)]
+    network = train_policy(prior, lambda t, d: Poisson(t.prod(-1) * d[..., 0]), [[0.1], [5]], 1, iterations=100)
+    assert network(()).item() > 4
 
 
 def test_a_network_is_saved_without_pickle_and_plays_alike_alone_and_in_a_batch(tmp_path):

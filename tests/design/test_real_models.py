@@ -6,11 +6,22 @@ import numpy as np
 import pytest
 import torch
 from scipy import integrate, stats
-from torch.distributions import Bernoulli, Categorical, Independent, Laplace, Normal, Uniform
+from torch.distributions import (
+    Bernoulli,
+    Categorical,
+    Exponential,
+    Gamma,
+    Independent,
+    Laplace,
+    Normal,
+    StudentT,
+    Uniform,
+)
 
 from phidro.design import (
     AdaptiveDesign,
     Censored,
+    GreedyPolicy,
     LookaheadPolicy,
     Samples,
     Search,
@@ -134,3 +145,36 @@ def test_whole_numbers_meet_an_equality():
     assert design.equal(design.round())
     with pytest.raises(ValueError, match="No design was found"):
         optimize_design(standard_normal(3), allocation, [[0] * 3, [2] * 3], **settings)
+
+
+def test_a_follow_up_may_end_when_the_design_says():
+    def lifetime(theta, design):
+        return Censored(Exponential(theta[..., 0].exp()), high=design[..., 0])
+
+    assert lifetime(tensor([0]), tensor([2])).log_prob(tensor([1, 2, 3])).tolist() == pytest.approx([-1, -2, -math.inf])
+    assert optimize_design(standard_normal(1), lifetime, [[0.1], [2]], search=SHORT).design > 1.7
+    with pytest.raises(TypeError, match="StudentT lacks"):
+        Censored(StudentT(3.0), high=2)
+
+
+def test_a_missing_derivative_does_not_end_a_search():
+    def waiting(theta, design):
+        return Censored(Gamma(1 + design[..., 0], theta[..., 0].exp()), high=50)
+
+    assert optimize_design(standard_normal(1), waiting, [[0], [4]], search=SHORT).design > 3
+
+
+def test_a_rare_sum_of_whole_numbers_is_found_on_every_seed():
+    coins = tensor([1, 2, 3, 5, 7, 11])
+    space = {"constraints": (torch.stack([coins, -coins]), [100, -100]), "integer": np.arange(6)}
+    search = Search(raw_samples=1, steps=0, samples=Samples(8, 8, 2), final_replicates=2)
+    for seed in range(10):
+        policy = GreedyPolicy(
+            standard_normal(1),
+            lambda t, d: Normal(t[..., 0], 1.0),
+            [[0] * 6, [20] * 6],
+            search=search,
+            seed=seed,
+            **space,
+        )
+        assert policy(()) @ coins == 100

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 from scipy import integrate, stats
-from torch.distributions import Bernoulli, Categorical, Dirichlet, Normal
+from torch.distributions import Bernoulli, Categorical, Dirichlet, Independent, Normal
 
 from phidro.design import (
     AdaptiveDesign,
+    Particles,
     Samples,
     Search,
     Simulator,
@@ -95,6 +96,25 @@ def test_a_policy_is_scored_on_a_target_by_a_lower_bound():
     gain = evaluate_policy(PAIR, direction, policy, 3, target=total, rollouts=512)
     assert gain.kind == "lower bound"
     assert gain.value.item() == pytest.approx(math.log(9) / 2 - 0.02, abs=3 * gain.stderr.item())
+
+
+def test_a_sampled_posterior_does_not_give_the_target_away():
+    def likelihood(theta, design):
+        return Independent(Normal(theta * design, 1.0), 1)
+
+    belief = Particles(standard_normal(3).sample((1024,)), sampled=True)
+    assert evaluate_policy(belief, likelihood, fixed_policy([[0.0, 30, 30]]), 1, rollouts=64, target=[0]).lower < 0.05
+
+
+def test_a_sharper_design_is_not_scored_lower():
+    gains = expected_information_gain(
+        PAIR,
+        lambda t, d: Normal(t[..., 0] * d[..., 0], 1.0),
+        [[5.0], [15.0], [100.0], [1000.0]],
+        target=lambda theta: theta[..., 0],
+        samples=Samples(64, 256, 16),
+    )
+    assert gains.value.diff().min() > -0.03
 
 
 def hidden(likelihood):

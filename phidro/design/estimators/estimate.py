@@ -12,6 +12,7 @@ from torch import Tensor
 from phidro.design.estimators.nested import Trials, outcome_form
 from phidro.design.model.likelihood import DesignModel, fitting
 from phidro.design.model.quasi_random import shifted, sobol_net
+from phidro.design.model.rescue import NoGradientError
 from phidro.memory import KnownSlopes
 from phidro.seeding import seeded
 
@@ -110,7 +111,10 @@ def _with_slope(statistic: Statistic, model: DesignModel, trials: Trials) -> Bra
         value, below, above = statistic(model, trials._replace(design=leaf))
     if value.requires_grad:
         totals = value.reshape(len(design), -1).sum(0)
-        slopes = [torch.autograd.grad(total, leaf, retain_graph=True, materialize_grads=True)[0] for total in totals]
+        try:
+            slopes = [torch.autograd.grad(each, leaf, retain_graph=True, materialize_grads=True)[0] for each in totals]
+        except NotImplementedError as error:
+            raise NoGradientError(f"The likelihood cannot be differentiated in the design: {error}") from error
         value = KnownSlopes.apply(design, value.detach(), torch.stack(slopes, 1))
     return Bracket(value, below.detach(), above.detach())
 

@@ -24,6 +24,7 @@ Target = Sequence[int] | Callable[[Tensor], Tensor] | None
 
 _MOST_ENTRIES = 4
 _TINY = 1e-300
+_CAUTIONS = (1.0, 0.01)  # the second suits outcomes that leave no doubt about the cell
 
 
 def indices(target: Sequence[int] | None, size: int) -> list[int]:
@@ -130,23 +131,24 @@ def gain_about(function: Callable[[Tensor], Tensor]) -> Callable[[DesignModel, T
         high = [(weights * own.scored(level, own.log_ratio(level, 0))).sum(-1) for level in range(len(own.before))]
         if exact:
             return Bracket(high[0], torch.zeros_like(high[0]), torch.zeros_like(high[0]))
-        low = [(weights * own.scored(level, other.log_ratio(level, 1))).sum(-1) for level in range(2)]
+        guesses = [torch.stack([other.log_ratio(level, caution) for caution in _CAUTIONS]) for level in range(2)]
+        low = [(weights * own.scored(level, its)).sum(-1).amax(0) for level, its in enumerate(guesses)]
         fine, coarse = ((most + least) / 2 for most, least in zip(high, low, strict=True))
-        lost = _lost_to_cells((fine - coarse).detach(), sum(grids[m].smooth))
-        spread, restored = (high[0] - low[0]) / 2, lost.nan_to_num(posinf=0.0)
-        return Bracket(fine + restored, spread + restored, spread + lost)
+        lost, untold = _lost_to_cells((fine - coarse).detach(), sum(grids[m].smooth))
+        spread = (high[0] - low[0]) / 2 + lost
+        return Bracket(fine + lost, spread, spread.where(~untold, torch.inf))
 
     return gain
 
 
-def _lost_to_cells(drop: Tensor, entries: int) -> Tensor:
+def _lost_to_cells(drop: Tensor, entries: int) -> tuple[Tensor, Tensor]:
     """Return the nats that a grid hides, from those that cells of twice the width hide besides.
 
-    Under a normal posterior each entry loses ln(1 + u) / 2, where u goes with the square of the width. If the
-    posterior is much narrower than a cell, there is no telling.
+    Under a normal posterior each entry loses ln(1 + u) / 2, where u goes with the square of the width. Also return
+    whether the posterior is so much narrower than a cell that it may be far more.
     """
-    ratio = (2 * drop / max(entries, 1)).exp().clamp(min=1)
-    return (entries * (3 / (4 - ratio)).log() / 2).where(ratio < 3, torch.inf)
+    ratio = (2 * drop / max(entries, 1)).exp().clamp(1, 3.5)
+    return entries * (3 / (4 - ratio)).log() / 2, ratio > 3
 
 
 @dataclass(frozen=True)

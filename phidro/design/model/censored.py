@@ -1,56 +1,62 @@
 """Outcomes that an instrument clips."""
 
 import math
-from itertools import permutations
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution, Normal, constraints
 
-from phidro.distributions import log_density
+from phidro.design.model.rescue import NoGradientError
+from phidro.distributions import defined_by, log_density
 
 
 class Censored(Distribution):
     """A number from `base` that reads as `low` if it is smaller, and as `high` if it is larger.
 
-    The base is continuous and has a `cdf`. A limit carries the whole probability beyond it.
+    The base is continuous and has a `cdf`. A limit carries the whole probability beyond it. It may depend on the
+    design, as the end of a follow-up does, but not on theta.
     """
 
     arg_constraints: ClassVar[dict] = {}  # type: ignore[misc]
     support = constraints.real
 
-    def __init__(self, base: Distribution, low: float = -math.inf, high: float = math.inf) -> None:
-        if base.event_shape or not low < high:
-            raise ValueError("Give a distribution of single numbers and low < high; put Independent around Censored.")
-        self.base, self.low, self.high = base, low, high
-        super().__init__(base.batch_shape, validate_args=False)
+    def __init__(self, base: Distribution, low: Tensor | float = -math.inf, high: Tensor | float = math.inf) -> None:
+        if base.event_shape or not torch.as_tensor(low <= high).all():
+            raise ValueError("Give a distribution of single numbers and low <= high; put Independent around Censored.")
+        if defined_by(base, "cdf") is Distribution:
+            raise TypeError(f"Censored needs the cdf of its base, which torch's {type(base).__name__} lacks.")
+        shapes = [end.shape for end in (low, high) if isinstance(end, Tensor)]
+        self.base = base.expand(torch.broadcast_shapes(base.batch_shape, *shapes)) if shapes else base
+        self.low, self.high = low, high
+        super().__init__(self.base.batch_shape, validate_args=False)
 
     def sample(self, sample_shape: torch.Size | list[int] | tuple[int, ...] = ()) -> Tensor:
         """There is no `rsample`, since its gradient would miss the outcomes that cross a limit."""
-        return self.base.sample(sample_shape).clamp(self.low, self.high)
+        return self._clipped(self.base.sample(sample_shape)).detach()
 
     def icdf(self, value: Tensor) -> Tensor:
-        return self.base.icdf(value).clamp(self.low, self.high)
+        return self._clipped(self.base.icdf(value))
 
     def log_prob(self, value: Tensor) -> Tensor:
-        result, above = log_density(self.base, value), value >= self.high
-        if (clipped := above | (value <= self.low)).any():
-            if result.numel() > 2 * self.batch_shape.numel():  # many values share each distribution's two tails
-                high, low = (self._log_tail(value.new_tensor(end), side) for end, side in self._ends(above))
-                tails = high.where(above, low)
-            else:
-                tails = self._log_tail(value, above)
-            result = tails.where(clipped, result)
+        if torch.is_grad_enabled() and any(
+            isinstance(end, Tensor) and end.requires_grad for end in (self.low, self.high)
+        ):
+            raise NoGradientError("A limit of Censored moves with the design, which autograd cannot see.")
+        result = log_density(self.base, value)
+        for end, sign, clipped in (self.low, 1, value <= self.low), (self.high, -1, value >= self.high):
+            if clipped.any():
+                result = self._log_tail(torch.as_tensor(end, dtype=value.dtype, device=value.device), sign).where(
+                    clipped, result
+                )
         return result.where((self.low <= value) & (value <= self.high), -torch.inf)
 
-    def _ends(self, like: Tensor) -> list[tuple[float, Tensor]]:
-        """An end at infinity is never reached, and the other stands in for it, so that gradients stay finite."""
-        high, low = (end if math.isfinite(end) else other for end, other in permutations((self.high, self.low)))
-        return [(high, like.new_tensor(True)), (low, like.new_tensor(False))]
+    def _clipped(self, value: Tensor) -> Tensor:
+        return value.clamp(min=self.low).clamp(max=self.high)  # type: ignore[arg-type]
 
-    def _log_tail(self, value: Tensor, above: Tensor) -> Tensor:
+    def _log_tail(self, end: Tensor, sign: int) -> Tensor:
+        """Return the log-probability below a limit, or above it if the sign is -1."""
         if type(self.base) is Normal:  # its cdf rounds to 0 or 1 a few standard deviations out
-            return torch.special.log_ndtr((value - self.base.loc) / self.base.scale * (1 - 2 * above.int()))
-        below = self.base.cdf(value)
-        return (1 - below).where(above, below).clamp(min=torch.finfo(below.dtype).tiny).log()
+            return torch.special.log_ndtr(sign * (end - self.base.loc) / self.base.scale)
+        tail = self.base.cdf(end) if sign > 0 else 1 - self.base.cdf(end)
+        return tail.clamp(min=torch.finfo(tail.dtype).tiny).log()

@@ -1,5 +1,6 @@
 """Bounds on the information that a policy gathers."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 
@@ -14,22 +15,21 @@ from phidro.design.model.likelihood import DesignModel, Likelihood, fitting
 from phidro.design.model.prior import Prior, VectorPrior
 from phidro.design.model.quasi_random import sobol
 from phidro.design.sequential.rollouts import (
-    BatchPolicy,
     History,
     Observation,
     Policy,
     alone,
     log_likelihoods,
+    plays_batches,
     roll_out,
     select,
 )
-from phidro.design.sequential.smc import ParticlePosterior
+from phidro.design.sequential.smc import ImpossibleOutcomeError, ParticlePosterior
 from phidro.seeding import seeded
 
 _REPLICATES = 16
 _CONTRASTS, _PROPOSED = (2**12, 2**15, 2**18, 2**20), (2**11, 2**14)
 _TOLERANCE = 0.004
-_BATCH = 4096  # rollouts that are played at once
 _PARTICLES = 512  # to which a proposal is fitted
 
 
@@ -63,6 +63,8 @@ def evaluate_policy(
     """
     if steps < 1 or rollouts < 2 or (contrasts is not None and contrasts < 1):
         raise ValueError(f"Give at least 1 step, 2 rollouts and 1 contrast; got {steps}, {rollouts} and {contrasts}.")
+    if contrasts is not None and target is not None:
+        raise ValueError("Give contrasts or a target; the information about a target is measured without contrasts.")
     model = DesignModel(prior, likelihood)
     source, rivalry, sizes = model.prior, model.prior, _CONTRASTS if contrasts is None else (contrasts,)
     if (finite := model.prior.finite) is not None and finite.sampled:  # taken as exact, it would hide all it misses
@@ -74,8 +76,10 @@ def evaluate_policy(
         histories = played(model, policy, truths.flatten(0, 1), steps)
         dtype = model.dtype(histories[0][0].design)
         if target is not None:
-            function = as_function(target, model.prior.size)
-            return lower_bound(_about(function, model, histories, truths.flatten(0, 1)).view(copies, -1).mean(1), dtype)
+            analyst = copy.copy(model)
+            analyst.prior = rivalry
+            bounds = _about(as_function(target, model.prior.size), analyst, histories, truths.flatten(0, 1))
+            return lower_bound(bounds.view(copies, -1).mean(1), dtype)
         for bounds in _ever_closer(model, rivalry, histories, truths, sizes):
             lower, gap = bounds.view(copies, -1, 2).mean(1).unbind(-1)
             result = combine(Bracket(lower, torch.zeros_like(gap), gap), _TOLERANCE, dtype)
@@ -89,10 +93,8 @@ def evaluate_policy(
 def played(model: DesignModel, policy: Policy, truths: Tensor, steps: int) -> list[History]:
     """Return the history of each of the parameters (r, p)."""
     histories: list[History] = []
-    for its in truths.split(_BATCH if isinstance(policy, BatchPolicy) else 1):
-        batch = roll_out(
-            model, policy.start(len(its)) if isinstance(policy, BatchPolicy) else alone(policy), its, steps
-        )
+    for its in truths.split(policy.most_rollouts if plays_batches(policy) else 1):
+        batch = roll_out(model, policy.start(len(its)) if plays_batches(policy) else alone(policy), its, steps)
         if not histories:  # before the rest is paid for
             _refuse_randomness(model, [select(batch, 0)])
         histories += [select(batch, row) for row in range(len(its))]
@@ -112,19 +114,22 @@ def _ever_closer(
     each, truths = truths.shape[1], truths.flatten(0, 1).to(histories[0][0].design.device)
     shapes = {(design.shape, outcome.shape) for history in histories for design, outcome in history}
     proposing = len(sizes) > 1 and len(shapes) == 1 and model.prior.continuous
-    for size in sizes[:2] if proposing else sizes:
+    for stage, size in enumerate(sizes):
         bounds = []
         for row, (history, truth) in enumerate(zip(histories, truths, strict=True)):
             if row % each == 0:
                 rivals = rivalry.sample(size).to(truths.device)
             bounds.append(_contrast(model, history, truth, rivals))
         yield (latest := torch.stack(bounds))
-        if proposing and latest[:, 1].mean() > 0.5:  # eight times as many will not do either
-            break
-    if proposing:
-        proposed = Proposed(model, histories, truths)
-        for size in _PROPOSED:
-            yield torch.cat([_bounds(fits, terms, size) for fits, terms in proposed.contrasts(size)])
+        if proposing and (stage or latest[:, 1].mean() > 0.5):  # eight times as many will not do either
+            try:
+                proposed = Proposed(model, histories, truths)
+            except ImpossibleOutcomeError:  # bounded noise can rule out every particle
+                proposing = False
+                continue
+            for n in _PROPOSED:
+                yield torch.cat([_bounds(fits, terms, n) for fits, terms in proposed.contrasts(n)])
+            return
 
 
 def _contrast(model: DesignModel, history: History, truth: Tensor, rivals: Tensor) -> Tensor:
@@ -154,11 +159,17 @@ def _bounds(fits: Tensor, terms: Tensor, n: int) -> Tensor:
 def _beliefs(model: DesignModel, histories: list[History], particles: int) -> Iterator[ParticlePosterior]:
     """Yield the posteriors after blocks of the histories."""
     history = tuple(Observation(*map(torch.stack, zip(*step, strict=True))) for step in zip(*histories, strict=True))
-    like = history[0].design
-    for rows in torch.arange(len(like), device=like.device).split(fitting(particles, like)):
+    like, size = history[0].design, particles if model.prior.finite is None else len(model.prior.finite.atoms)
+    for rows in torch.arange(len(like), device=like.device).split(fitting(size, like)):
         belief = ParticlePosterior.from_prior(model, particles, like.device, len(rows))
-        for observation in select(history, rows):
-            belief = belief.update(observation)
+        try:
+            for observation in select(history, rows):
+                belief = belief.update(observation, simulated=True)
+        except ImpossibleOutcomeError:
+            raise ImpossibleOutcomeError(
+                "No particle explains one of the simulated histories, as can happen with narrow, bounded noise. Give "
+                "the noise tails."
+            ) from None
         yield belief
 
 

@@ -1,6 +1,7 @@
 """A small network from a history to the next design."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Self
 from zipfile import BadZipFile
@@ -33,9 +34,11 @@ class NetworkPolicy(BatchPolicy):
     def __call__(self, history: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
         memory = self.bounds.new_zeros(1, _MEMORY, dtype=torch.float32)
         if history:
-            example = Observation(self.bounds[0], self.centre)
-            designs, outcomes = zip(*(example.like(*pair) for pair in history), strict=True)
-            memory = self._encode(torch.stack(designs), torch.stack(outcomes)).sum(0, keepdim=True)
+            rows = partial(torch.as_tensor, dtype=torch.float64, device=self.bounds.device)
+            given = (torch.stack([rows(each).flatten() for each in part]) for part in zip(*history, strict=True))
+            example = Observation(*(part.flatten().expand(len(history), -1) for part in (self.bounds[0], self.centre)))
+            designs, outcomes = example.like(*given)
+            memory = self._encode(designs, outcomes.view(-1, *self.centre.shape)).sum(0, keepdim=True)
         return self._in_box(self._logits(memory, len(history)))[0]
 
     def start(self, rollouts: int, nudge: Callable[[Tensor], Tensor] = torch.positive) -> Policy:

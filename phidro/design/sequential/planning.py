@@ -22,6 +22,7 @@ from phidro.design.sequential.smc import ParticlePosterior
 from phidro.seeding import next_seed, seeded
 
 _PLANNING = Search(32, restarts=3, steps=20, samples=Samples(64, 128, 2), final_replicates=16, rounds=1, generations=6)
+_ENTRIES = 2**23  # of all the particles in a batch
 _HINTS = 16  # the latest designs join each search, since the best one tends to move little
 
 
@@ -57,6 +58,7 @@ class GreedyPolicy(BatchPolicy):
             design = self._space.spread(1)[0]
             self._example = Observation(design, self._model.simulate(self._model.prior.sample(3), design[None])[0][0])
             self._trail = [ParticlePosterior.from_prior(self._model, particles, design.device)]  # the latest history's
+            self.most_rollouts = max(1, min(self.most_rollouts, _ENTRIES // self._trail[0].theta.numel()))
             # A criterion that cannot take particles must say so before an experiment is spent.
             criterion(self._trail[0].as_distribution(), likelihood, design[None], samples=Samples(16, 16, 2), seed=0)
 
@@ -74,7 +76,8 @@ class GreedyPolicy(BatchPolicy):
                 keys = torch.cat([groups[:, None], history[-1].outcome.reshape(rollouts, -1).double()], 1)
                 distinct, branches = keys.unique(dim=0, return_inverse=True)
                 heads = every.new_empty(len(distinct)).scatter_(0, branches, every)
-                belief, groups = self._updated(belief.select(groups[heads]), *select(history[-1:], heads)), branches
+                [latest] = select(history[-1:], heads)
+                belief, groups = self._updated(belief.select(groups[heads]), latest, simulated=True), branches
             return self._decide(belief)[groups]
 
         return decide
@@ -103,9 +106,11 @@ class GreedyPolicy(BatchPolicy):
             for given, seen in zip(pair, self._trail[step].history[-1], strict=True)
         )
 
-    def _updated(self, belief: ParticlePosterior, observation: Observation) -> ParticlePosterior:
+    def _updated(
+        self, belief: ParticlePosterior, observation: Observation, simulated: bool = False
+    ) -> ParticlePosterior:
         with seeded(self._update_seed + len(belief.history)):
-            return belief.update(observation)
+            return belief.update(observation, simulated)
 
     def _decide(self, belief: ParticlePosterior) -> Tensor:
         with seeded(self._search_seed + len(belief.history)):

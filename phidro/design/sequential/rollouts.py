@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
 from phidro.design.model.likelihood import DesignModel, fitting
+from phidro.distributions import defined_by
 
 
 class Observation(NamedTuple):
@@ -32,6 +33,9 @@ Policy = Callable[[History], Tensor]
 
 class BatchPolicy(ABC):
     """A policy that can also play many rollouts at once, which `evaluate_policy` then does."""
+
+    most_rollouts: int = 4096
+    """How many are played at once."""
 
     @abstractmethod
     def __call__(self, history: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
@@ -62,10 +66,8 @@ def fixed_policy(designs: Tensor) -> Policy:
     def of_step(step: int, rollouts: int) -> Tensor:
         if step >= len(designs):
             raise ValueError(f"This fixed policy has {len(designs)} designs, but step {step + 1} needs one.")
-        design = (
-            designs[step] if isinstance(designs[step], Tensor) else torch.tensor(designs[step], dtype=torch.float64)
-        )
-        return design.expand(rollouts, *design.shape)
+        design = designs[step]  # a list is left as one, since the model decides its dtype
+        return design.expand(rollouts, *design.shape) if isinstance(design, Tensor) else [design] * rollouts
 
     return _Blind(of_step)
 
@@ -74,6 +76,11 @@ def random_policy(designs: Distribution) -> Policy:
     """Return the policy that draws each design (d,) afresh. Within `evaluate_policy`, that seed governs the draws."""
     shape = designs.batch_shape + designs.event_shape or (1,)
     return _Blind(lambda step, rollouts: designs.sample(torch.Size([rollouts])).reshape(rollouts, *shape))
+
+
+def plays_batches(policy: Policy) -> TypeGuard[BatchPolicy]:
+    """Whether a policy has a `start`, and no subclass has changed its `__call__` since."""
+    return isinstance(policy, BatchPolicy) and issubclass(defined_by(policy, "start"), defined_by(policy, "__call__"))
 
 
 def roll_out(model: DesignModel, policy: Policy, truths: Tensor, steps: int) -> History:

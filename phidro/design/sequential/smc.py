@@ -18,6 +18,10 @@ _MAX_STAGES = 200  # each moves the posterior by about one standard deviation
 _MAX_SEARCHES = 64
 
 
+class ImpossibleOutcomeError(ValueError):
+    """No particle explains an outcome."""
+
+
 @dataclass(frozen=True)
 class ParticlePosterior:
     """Weighted particles for the posterior after each of r histories. A prior on few enough values is kept exactly."""
@@ -52,21 +56,25 @@ class ParticlePosterior:
         return _picked(self.theta, self.log_weights, uniform)
 
     @torch.no_grad()
-    def update(self, observation: Observation) -> Self:
-        """Return the posteriors after one more experiment each."""
+    def update(self, observation: Observation, simulated: bool = False) -> Self:
+        """Return the posteriors after one more experiment each.
+
+        An outcome far from all the particles is refused as a mistake. A simulated one is none, so they do their best.
+        """
         fit = log_likelihoods(self.model, (observation,), self.theta)[0]
         theta, log_weights = self.theta, self.log_weights + fit
         if self.model.prior.finite is None:
             [spent] = (~(_effective_size(log_weights) >= theta.shape[1] / 2)).nonzero(as_tuple=True)
             theta = theta.clone()
             for rows in spent.split(fitting(theta[0].numel(), theta)) if len(spent) else ():
-                theta[rows] = _in_order(self.select(rows)._tempered(select((observation,), rows)[0], fit[rows]))
+                [its] = select((observation,), rows)
+                theta[rows] = _in_order(self.select(rows)._tempered(its, fit[rows], simulated))
             log_weights[spent] = 0
         _check_possible(log_weights, observation)
         history = (*self.history, observation)
         return replace(self, history=history, theta=theta, log_weights=log_weights.log_softmax(-1))
 
-    def _tempered(self, observation: Observation, fit: Tensor) -> Tensor:
+    def _tempered(self, observation: Observation, fit: Tensor, simulated: bool) -> Tensor:
         """Bring the observation in by stages, each as large as leaves half of the particles effective."""
         theta, log_weights, history = self.theta.clone(), self.log_weights.clone(), (*self.history, observation)
         [rows] = (fit.isfinite().sum(-1) < theta.shape[1] / 8).nonzero(as_tuple=True)
@@ -85,6 +93,8 @@ class ParticlePosterior:
                 return theta
             fit = log_likelihoods(self.model, select((observation,), rows), theta[rows])[0]
             log_weights = torch.zeros_like(fit)
+        if simulated:
+            return theta
         reason = "is all but impossible: it lies hundreds of standard deviations from the model"
         raise _impossible(observation, int(rows[0]), reason)
 
@@ -178,8 +188,8 @@ def _check_possible(log_weights: Tensor, observation: Observation) -> None:
         raise _impossible(observation, int(possible.int().argmin()), reason)
 
 
-def _impossible(observation: Observation, row: int, reason: str) -> ValueError:
-    return ValueError(
+def _impossible(observation: Observation, row: int, reason: str) -> ImpossibleOutcomeError:
+    return ImpossibleOutcomeError(
         f"The outcome {observation.outcome[row].tolist()} at design {observation.design[row].tolist()} {reason}. "
         "Check the outcome and its units, or widen the prior or the noise."
     )

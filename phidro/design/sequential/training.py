@@ -3,11 +3,13 @@
 import math
 import time
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from rich.console import Console
 from rich.progress import Progress
 from torch import Tensor
+from torch.distributions import Distribution
 
 from phidro.design.model.likelihood import DesignModel, Likelihood
 from phidro.design.model.prior import Prior, VectorPrior
@@ -20,6 +22,7 @@ from phidro.seeding import seeded
 _RATE = 5e-3
 _NOISE, _CENTRING, _SETTLED = 2.0, 0.02, 0.7  # on the logits at first; the share of training after which both are 0
 _NATS_PER_LEVEL = 3.0
+_MOST_FAILURES = 20  # updates in a row
 _PILOT = 2048  # outcomes that give their scale
 
 
@@ -73,6 +76,7 @@ def train_policy(
         policy = NetworkPolicy(space.points, centre, spread.where(spread > 0, 1), steps, width)
         weights, task = list(policy.network.parameters()), bar.add_task("Training", total=1)
         adam, started, count, done = torch.optim.Adam(weights, maximize=True), time.monotonic(), 0, 0.0
+        failures = 0
         while done < 1:
             truths = model.prior.draw(sobol(1, rollouts, model.prior.size))[0].to(designs.device)
             wander, level = _Wander(explore * max(1 - done / _SETTLED, 0)), count % rivals.levels
@@ -86,10 +90,23 @@ def train_policy(
             if torch.nn.utils.clip_grad_norm_(weights, 1.0).isfinite():
                 adam.param_groups[0]["lr"] = _RATE * min((count + 1) / 20, 1) * (1 - done)
                 adam.step()
+                failures = 0
+            elif (failures := failures + 1) > _MOST_FAILURES:
+                raise ValueError("Training stopped, since the likelihood's gradient in the design is never finite.")
+            else:
+                model = model.with_likelihood(partial(_with_finite_slopes, likelihood))
             count += 1
             done = count / iterations if iterations else (time.monotonic() - started) / seconds
             bar.update(task, completed=done, description=f"Training: over {rivals.gains[0]:.2f} nats")
     return policy
+
+
+def _with_finite_slopes(likelihood: Likelihood, theta: Tensor, design: Tensor) -> Distribution:
+    """Keep a contrast with no slope, such as a Poisson rate of 0, from spoiling the slopes of the others."""
+    design = design.expand(*theta.shape[:-1], -1)
+    if design.requires_grad:
+        design.register_hook(lambda slope: slope.nan_to_num(0.0, 0.0, 0.0))
+    return likelihood(theta, design)
 
 
 @dataclass
