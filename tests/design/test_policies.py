@@ -19,6 +19,7 @@ from phidro.design import (
     fixed_policy,
     train_policy,
 )
+from phidro.design.model.censored import Sliding
 from phidro.design.model.likelihood import DesignModel
 from phidro.design.sequential.evaluation import played
 from phidro.design.sequential.rollouts import roll_out
@@ -129,6 +130,24 @@ def test_the_gradient_through_discrete_outcomes_is_that_of_the_exact_gain():
     gain = contrastive_gain(model, history, torch.arange(8)[:, None].expand(rollouts, -1, -1), torch.zeros(8).double())
     assert gain.item() == pytest.approx((low + high) / 2, abs=0.01)
     assert torch.autograd.grad(gain, share)[0].item() == pytest.approx((high - low) / 0.002, rel=0.05)
+
+
+def test_the_gradient_through_censored_outcomes_is_that_of_the_exact_gain():
+    def reading(theta, design):
+        return Sliding(Normal(theta[..., 0] * design[..., 0], 0.5 + design[..., 0] / 4), 0.2, 1.5)
+
+    def exact(dose):
+        y = torch.cat([tensor([0.2, 1.5]), 0.2 + 1.3 * (torch.arange(2000).double() + 0.5) / 2000])
+        log_mass = reading(tensor([[[0]], [[1]]]), tensor([dose])).log_prob(y)
+        widths = torch.cat([tensor([1, 1]), torch.full((2000,), 1.3 / 2000)])
+        return ((log_mass.exp() * (log_mass - log_mass.exp().mean(0).log())).mean(0) @ widths).item()
+
+    model, dose, n = DesignModel(Bernoulli(tensor(0.5)), reading), tensor(1.2).requires_grad_(), 2**17
+    truths = (torch.arange(n)[:, None] % 2).double()
+    with seeded(0):
+        history = roll_out(model, lambda history: dose.expand(n, 1), truths, 1)
+    gain = contrastive_gain(model, history, torch.stack([truths, 1 - truths], 1), torch.zeros(2).double())
+    assert torch.autograd.grad(gain, dose)[0].item() == pytest.approx((exact(1.21) - exact(1.19)) / 0.02, rel=0.03)
 
 
 def test_bounded_noise_that_loses_the_particles_still_gets_a_lower_bound():

@@ -60,3 +60,30 @@ class Censored(Distribution):
             return torch.special.log_ndtr(sign * (end - self.base.loc) / self.base.scale)
         tail = self.base.cdf(end) if sign > 0 else 1 - self.base.cdf(end)
         return tail.clamp(min=torch.finfo(tail.dtype).tiny).log()
+
+
+class Sliding(Censored):
+    """Censored outcomes whose draws between the limits carry a gradient, at a fixed quantile of that part.
+
+    What that leaves out is the chance of each of the three parts, so a score-function term needs only `log_part`. That
+    is far less noisy than one of the whole density.
+    """
+
+    has_rsample = True
+
+    def rsample(self, sample_shape: torch.Size | list[int] | tuple[int, ...] = ()) -> Tensor:
+        y = self.sample(sample_shape)
+        (below, mass), density = self._middle(y), log_density(self.base, y).detach().exp()
+        share = (self.base.cdf(y) - below) / mass
+        between = (self.low < y) & (y < self.high) & (mass > 1e-6) & (density > 0)
+        return y - (share - share.detach()) * (mass.detach() / density).where(between, 0)
+
+    def log_part(self, value: Tensor) -> Tensor:
+        """Return the log-probability of being at the lower limit, between the two or at the upper, as the value is."""
+        return self._middle(value)[1].log().where((self.low < value) & (value < self.high), self.log_prob(value))
+
+    def _middle(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the probabilities below the lower limit and between the two."""
+        ends = (torch.as_tensor(end, dtype=like.dtype, device=like.device) for end in (self.low, self.high))
+        low, high = (self.base.cdf(end) if end.isfinite().all() else (end > 0).to(like) for end in ends)
+        return low, (high - low).clamp(min=1e-12)

@@ -1,27 +1,32 @@
 """Training a policy by gradient ascent on the sequential contrastive bound."""
 
+import copy
 import math
 import time
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import torch
 from rich.console import Console
 from rich.progress import Progress
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, Independent
 
+from phidro.design.model.censored import Censored, Sliding
 from phidro.design.model.likelihood import DesignModel, Likelihood
 from phidro.design.model.prior import Prior, VectorPrior
 from phidro.design.model.quasi_random import sobol
 from phidro.design.region import DesignSpace
 from phidro.design.sequential.network import NetworkPolicy
-from phidro.design.sequential.rollouts import History, log_likelihoods, roll_out
+from phidro.design.sequential.rollouts import History, Policy, log_likelihoods, roll_out
+from phidro.distributions import declared_support, innermost
 from phidro.seeding import seeded
 
 _RATE = 5e-3
 _NOISE, _CENTRING, _SETTLED = 2.0, 0.02, 0.7  # on the logits at first; the share of training after which both are 0
 _NATS_PER_LEVEL = 3.0
+_CHECKPOINTS, _CLEARLY_BETTER = 8, 0.1  # the last network is kept unless another beats it by so many nats
 _MOST_FAILURES = 20  # updates in a row
 _PILOT = 2048  # outcomes that give their scale
 
@@ -52,8 +57,7 @@ def train_policy(
         iterations: a number of updates, in place of the time. Only then does a seed always give the same policy.
         rollouts: simulated runs for each update.
         contrasts: other parameters weighed against each.
-        explore: whether to try random designs at first, to escape local optima. By default it does so where outcomes
-            carry no gradient, as discrete and censored ones do not.
+        explore: whether to try random designs at first, to escape local optima. By default, for discrete outcomes.
         width: of the network's layers.
         progress: whether to show a bar on a terminal.
         seed: for the first weights and the simulations.
@@ -69,19 +73,31 @@ def train_policy(
     ):
         pilot, designs = model.prior.sample(_PILOT), space.spread(_PILOT)
         outcomes = model.simulate(pilot, designs)[0].to(space.points)
-        explore = not model.outcomes(pilot, designs).has_rsample if explore is None else explore
-        rivals = _Rivals(model.prior, pilot.to(designs.device), contrasts)
+        explore = declared_support(model.outcomes(pilot, designs)).is_discrete if explore is None else explore
+        rivals, kept = _Rivals(model.prior, pilot.to(designs.device), contrasts), []
+        if isinstance(innermost(model.outcomes(pilot, designs)), Censored):
+            model = model.with_likelihood(likelihood := partial(_sliding, likelihood))
         centre = outcomes.median(0).values
         spread = (outcomes - centre).abs().mean(0)
         policy = NetworkPolicy(space.points, centre, spread.where(spread > 0, 1), steps, width)
         weights, task = list(policy.network.parameters()), bar.add_task("Training", total=1)
         adam, started, count, done = torch.optim.Adam(weights, maximize=True), time.monotonic(), 0, 0.0
         failures = 0
-        while done < 1:
+
+        def bound(player: Policy, level: int) -> Tensor:
             truths = model.prior.draw(sobol(1, rollouts, model.prior.size))[0].to(designs.device)
+            return contrastive_gain(model, roll_out(model, player, truths, steps), *rivals.beside(truths, level))
+
+        def merit(each: NetworkPolicy) -> float:
+            with seeded(seed), torch.no_grad():
+                gains = [bound(each.start(rollouts), level).item() for level in range(rivals.levels)]
+            return sum(gains) / len(gains) + _CLEARLY_BETTER * (each is policy)
+
+        while done < 1:
+            if done * _CHECKPOINTS >= len(kept):
+                kept.append(copy.deepcopy(policy))
             wander, level = _Wander(explore * max(1 - done / _SETTLED, 0)), count % rivals.levels
-            history = roll_out(model, policy.start(rollouts, wander), truths, steps)
-            gain = contrastive_gain(model, history, *rivals.beside(truths, level))
+            gain = bound(policy.start(rollouts, wander), level)
             rivals.record(level, gain.item())
             if not gain.requires_grad:
                 raise ValueError("Training needs a likelihood that autograd can differentiate in the design.")
@@ -98,7 +114,13 @@ def train_policy(
             count += 1
             done = count / iterations if iterations else (time.monotonic() - started) / seconds
             bar.update(task, completed=done, description=f"Training: over {rivals.gains[0]:.2f} nats")
-    return policy
+        return max([policy, *kept], key=merit)  # a noisy ascent can end below where it has been
+
+
+def _sliding(likelihood: Likelihood, theta: Tensor, design: Tensor) -> Distribution:
+    outcomes = likelihood(theta, design)
+    clipped = cast(Censored, innermost(outcomes))
+    return Independent(Sliding(clipped.base, clipped.low, clipped.high), len(outcomes.event_shape))
 
 
 def _with_finite_slopes(likelihood: Likelihood, theta: Tensor, design: Tensor) -> Distribution:
@@ -163,13 +185,18 @@ def contrastive_gain(model: DesignModel, history: History, theta: Tensor, log_we
     """
     before = log_weights.log_softmax(-1)
     fits = log_likelihoods(model, history, theta).cumsum(0).clamp(min=-1e30) + before
-    sampled = not history[-1].outcome.requires_grad
-    log_shares = (fits if sampled else fits[-1:]).log_softmax(-1)
+    designs, outcomes = (torch.stack(part) for part in zip(*history, strict=True))
+    sliding = innermost(model.outcomes(theta[None, :, 0], designs))
+    scored = isinstance(sliding, Sliding) or not outcomes.requires_grad
+    log_shares = (fits if scored else fits[-1:]).log_softmax(-1)
     learnt = (log_shares.exp() * (log_shares - before)).sum(-1)  # (steps, r)
-    if not sampled:
+    if not scored:
         return learnt[-1].mean()
     start = learnt.new_zeros(1, len(theta))
-    scores = fits.logsumexp(-1).diff(dim=0, prepend=start)
+    if isinstance(sliding, Sliding):
+        scores = sliding.log_part(outcomes.detach()).reshape(*learnt.shape, -1).sum(-1)
+    else:
+        scores = fits.logsumexp(-1).diff(dim=0, prepend=start)
     to_come = (learnt[-1] - torch.cat([start, learnt[:-1]])).detach()
     credit = (to_come - to_come.mean(-1, keepdim=True)) * len(theta) / (len(theta) - 1)
     return (learnt[-1] + (credit * (scores - scores.detach())).sum(0)).mean()
