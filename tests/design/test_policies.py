@@ -23,7 +23,7 @@ from phidro.design.model.censored import Sliding
 from phidro.design.model.likelihood import DesignModel
 from phidro.design.sequential.evaluation import played
 from phidro.design.sequential.rollouts import roll_out
-from phidro.design.sequential.training import contrastive_gain
+from phidro.design.sequential.training_bound import contrastive_gain
 from phidro.seeding import seeded
 from tests.design.problems import PROBLEMS, linear, standard_normal, tensor
 
