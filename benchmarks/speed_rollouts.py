@@ -1,4 +1,4 @@
-"""1,024 greedy rollouts of the discounting task, beside release 0.1.0, which takes about ten minutes.
+"""1,024 greedy rollouts of the discounting task, beside release 0.1.0, which takes about twenty minutes.
 
 Check the release out beside the project first: ``git worktree add ../phidro-0.1.0 724fb97``.
 """
