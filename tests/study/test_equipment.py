@@ -246,7 +246,7 @@ def test_the_product_form_with_errors_agrees_with_the_models_own_posterior():
         (lambda: study(METALS, forbidden=[{"c": 0}]), "'c' is not one of"),
         (lambda: study({"x": Real(0, 1)}, forbidden=[{"x": 0.5}]), "use a constraint"),
         (lambda: study(METALS, forbidden=[{"metal": ["Ni", "Pd"]}]), "No decision is left"),
-        (lambda: study({"x": Real(0, 1)}, candidates=[{"x": 2}]), "Candidate 0: 'x': 2 is not allowed"),
+        (lambda: study({"x": Real(0, 1)}, candidates=[{"x": 2}]), "Candidate 0, {'x': 2}: 'x': 2 is not allowed"),
         (lambda: study({"x": Real(0, 10, step=5)}).ask(fixed={"x": 4}), "the nearest value that is allowed is 5"),
         (lambda: study(METALS, forbidden=[{"metal": "Ni"}]).ask(fixed={"metal": "Ni"}), "No decision is left"),
         (lambda: study(METALS).ask(fixed={"metl": "Ni"}), "fixed names 'metl'"),
