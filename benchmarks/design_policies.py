@@ -16,7 +16,7 @@ from torch.distributions import Uniform
 from phidro import design
 from phidro.design.model.likelihood import DesignModel
 from phidro.design.model.quasi_random import sobol
-from phidro.design.sequential.evaluation import Proposed, played
+from phidro.design.sequential.evaluation import Proposed, contrastive_bounds, played
 from phidro.seeding import seeded
 from tests.design.problems import TASKS, standard_normal
 
@@ -40,8 +40,8 @@ def figures(fits, terms):
     shares, total = terms.softmax(-1), terms.logsumexp(-1, keepdim=True)
     information = fits - total + math.log(PROPOSED + 1)
     capped = math.log(CONTRASTS + 1) - (math.log(CONTRASTS) - information).logaddexp(torch.zeros(()))
-    spce, lower = ((shares * each).where(shares > 0, 0).sum(-1) for each in (capped, information))
-    return torch.stack([spce, lower, lower + total[:, 0] - terms[:, 1:].logsumexp(-1) - math.log1p(1 / PROPOSED)], -1)
+    lower, gap = contrastive_bounds(fits, terms, PROPOSED).unbind(-1)
+    return torch.stack([(shares * capped).where(shares > 0, 0).sum(-1), lower, lower + gap], -1)
 
 
 def milliseconds(task, name):

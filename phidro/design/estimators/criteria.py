@@ -49,9 +49,11 @@ def expected_information_gain(
     function = as_function(target, model.prior.size)
     if isinstance(likelihood, Simulator):
         return variational_gain(model, likelihood, function, design, samples, seed)
-    wanted = [] if callable(target) else indices(target, model.prior.size)
-    nuisance = [i for i in range(model.prior.size) if i not in wanted]
-    factored = model if not nuisance else None if callable(target) else factorize(model, wanted, nuisance)
+    factored = None
+    if not callable(target):
+        wanted = indices(target, model.prior.size)
+        nuisance = [i for i in range(model.prior.size) if i not in wanted]
+        factored = factorize(model, wanted, nuisance) if nuisance else model
     if factored is None:
         return estimate(gain_about(function), model, design, tolerance=tolerance, samples=samples, seed=seed)
 

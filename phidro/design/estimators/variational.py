@@ -49,11 +49,11 @@ def variational_gain(
 
         # Contrasts must be independent of the truth, which points of one Sobol set are not.
         truths, rivals = drawn(sizes.replicates, sizes.outer).flatten(0, 1), target(drawn(1, sizes.inner)[0])
-        bounds, shared = [], next_seed()
+        bounds, shared, true_values = [], next_seed(), target(truths)
         for each in designs[:, None].expand(-1, len(truths), -1):
             with seeded(shared):  # the designs share their random numbers, if the simulator takes them from torch
                 seen = torch.cat([simulator.outcomes(truths, each), each], -1)
-            bounds.append(critic.bounds(target(truths), seen, rivals).view(sizes.replicates, -1).mean(1))
+            bounds.append(critic.bounds(true_values, seen, rivals).view(sizes.replicates, -1).mean(1))
     return lower_bound(torch.stack(bounds, 1).view(sizes.replicates, *design.shape[:-1]), model.dtype(design))
 
 

@@ -47,9 +47,18 @@ class AdaptiveDesign:
     ) -> None:
         self.history: History = ()
         self._criterion, self._likelihood = criterion, likelihood
-        space = {"candidates": candidates, "constraints": constraints, "integer": integer}
-        options = space | {"criterion": criterion, "search": search, "particles": particles}
-        self.policy = GreedyPolicy(prior, likelihood, bounds, seed=seed, **options)  # type: ignore[arg-type]
+        self.policy = GreedyPolicy(
+            prior,
+            likelihood,
+            bounds,
+            candidates=candidates,
+            constraints=constraints,
+            integer=integer,
+            criterion=criterion,
+            search=search,
+            particles=particles,
+            seed=seed,
+        )
 
     @property
     def posterior(self) -> Particles:

@@ -128,7 +128,7 @@ def _ever_closer(
                 proposing = False
                 continue
             for n in _PROPOSED:
-                yield torch.cat([_bounds(fits, terms, n) for fits, terms in proposed.contrasts(n)])
+                yield torch.cat([contrastive_bounds(fits, terms, n) for fits, terms in proposed.contrasts(n)])
             return
 
 
@@ -145,10 +145,10 @@ def _contrast(model: DesignModel, history: History, truth: Tensor, rivals: Tenso
         followed = fits >= fits[1:].max().clamp(max=fits[0]) - 10 - math.log(n)
         if followed.sum() < 0.75 * len(fits):
             fits, theta = fits[followed], theta[followed]
-    return _bounds(fits, fits, n)
+    return contrastive_bounds(fits, fits, n)
 
 
-def _bounds(fits: Tensor, terms: Tensor, n: int) -> Tensor:
+def contrastive_bounds(fits: Tensor, terms: Tensor, n: int) -> Tensor:
     """Return (..., 2) from the log-likelihoods, and the log terms of the evidence, of the truth and then n rivals."""
     # Any of the n + 1 could have been the truth; averaging over which one leaves the bound and removes noise.
     chances, total = terms.softmax(-1), terms.logsumexp(-1)

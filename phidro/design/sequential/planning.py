@@ -59,7 +59,7 @@ class GreedyPolicy(BatchPolicy):
             self._example = Observation(design, self._model.simulate(self._model.prior.sample(3), design[None])[0][0])
             self._trail = [ParticlePosterior.from_prior(self._model, particles, design.device)]  # the latest history's
             self.most_rollouts = max(1, min(self.most_rollouts, _ENTRIES // self._trail[0].theta.numel()))
-            # A criterion that cannot take particles must say so before an experiment is spent.
+            # A faulty criterion must fail before an experiment is spent.
             criterion(self._trail[0].as_distribution(), likelihood, design[None], samples=Samples(16, 16, 2), seed=0)
 
     def __call__(self, history: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
@@ -158,9 +158,18 @@ class LookaheadPolicy(GreedyPolicy):
     ) -> None:
         if steps < 1 or (horizon is not None and horizon < 1):
             raise ValueError(f"Give at least 1 step and a horizon of at least 1; got {steps} and {horizon}.")
-        space = {"candidates": candidates, "constraints": constraints, "integer": integer}
-        options = space | {"criterion": criterion, "search": search, "particles": particles}
-        super().__init__(prior, likelihood, bounds, seed=seed, **options)  # type: ignore[arg-type]
+        super().__init__(
+            prior,
+            likelihood,
+            bounds,
+            candidates=candidates,
+            constraints=constraints,
+            integer=integer,
+            criterion=criterion,
+            search=search,
+            particles=particles,
+            seed=seed,
+        )
         self._steps, self._horizon, self._planning = steps, horizon or steps, search or _PLANNING
 
     def _next(self, belief: ParticlePosterior) -> Tensor:
