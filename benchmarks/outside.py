@@ -23,7 +23,8 @@ from phidro.space import Space
 
 FIGURE = Path(__file__).parents[1] / "docs" / "figures" / "tables.png"
 LEADING = {"amination_any_additive": 1, "deoxyfluorination": 2, "borylation_above_50": 3}  # how many count as a success
-BEST_PUBLISHED = pd.Series({"ackley": 341, "hartmann": 59.4, "modified_branin": 926, "newsvendor": 7.3})
+# Over the 195 guided steps alone, as the runner counts, and against the true optima.
+BEST_PUBLISHED = pd.Series({"ackley": 304.7, "hartmann": 49.0, "modified_branin": 813, "newsvendor": 1.93})
 RUN = ["version", "method", "problem", "seed"]
 
 
