@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0.dev0"
 
 # The public names are those in each part's __all__. They load on first use, so the command need not wait for torch.
-_PARTS = ["divergences", "ambiguity", "space", "models", "acquisition", "study", "campaign"]
+_PARTS = ["divergences", "ambiguity", "space", "study", "campaign", "models", "acquisition"]
 
 
 def __getattr__(name: str) -> Any:

@@ -252,7 +252,9 @@ def _plain_errors() -> Iterator[None]:
     """Show a user's mistake, a closed pipe or a full disk in plain words, without a traceback."""
     try:
         yield
-    except (ValueError, OSError, MemoryError) as error:
+    except (ValueError, OSError, MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and type(error).__name__ != "OutOfMemoryError":  # torch may not be loaded
+            raise
         typer.echo(f"Error: {error}", err=True)
         try:
             sys.stdout.flush()

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cache, reduce
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from phidro.devices import Constant
 from phidro.memory import block_entries
 
 RBF = math.inf  # a Matérn kernel of infinite smoothness
@@ -17,6 +19,7 @@ RBF = math.inf  # a Matérn kernel of infinite smoothness
 _SMALLEST_EXPONENT = -150.0  # keeps products of kernel values clear of denormal numbers, which are very slow
 _FEW_COLUMNS = 8
 _UNRELATED = 1e6  # a frequency at which the phases of different levels have nothing to do with each other
+SAME = 1e-11  # between keys: far more than roundings add up to, and far less than the finest step of a parameter
 _RESIDUAL = 2e-15  # a few roundings of a unit diagonal, so a complete basis is as exact as the matrix itself
 
 
@@ -129,13 +132,36 @@ def squared_distances(left: Tensor, right: Tensor, exact: bool = False) -> Tenso
     # Expanding the square is far faster, but loses digits with the points' distance from the origin. The median of a
     # few points is an origin that an outlier does not move.
     origin = right[..., :5, :].median(-2, keepdim=True).values
-    left, right = left - origin, right - origin
-    products = (-2 * left) @ right.mT
-    return products.add_(left.square().sum(-1)[..., None]).add_(right.square().sum(-1)[..., None, :]).clamp_(min=0)
+    return expanded_distances(left - origin, right - origin).clamp_(min=0)
+
+
+def expanded_distances(left: Tensor, right: Tensor) -> Tensor:
+    """Return |a|² - 2 a.b + |b|² between all rows. For points near the origin that is |a - b|², up to a rounding."""
+    sizes = left.square().sum(-1, keepdim=True)
+    others = sizes if right is left else right.square().sum(-1, keepdim=True)
+    return torch.add(sizes, left @ right.mT, alpha=-2).add_(others.mT)
+
+
+def same(left: Tensor, right: Tensor) -> Tensor:
+    """Return which rows are the same point: ``(..., a, d)`` and ``(..., b, d)`` give ``(..., a, b)``.
+
+    Encodings of one value can differ by a rounding, as between devices, so points are never compared with ``==``.
+    """
+    return (keys(left)[..., :, None] - keys(right)[..., None, :]).abs_() < SAME
+
+
+def keys(points: Tensor) -> Tensor:
+    """Return one number for each point, ``(...)``, which different points all but never share."""
+    return points.detach().double() @ _direction(points.shape[-1]).on(points.device)
+
+
+@cache
+def _direction(width: int) -> Constant:
+    return Constant(1 + np.random.default_rng(0).random(width))
 
 
 def largest_differences(left: Tensor, right: Tensor) -> Tensor:
-    """Return max |a - b| over the columns: ``(a, d)`` and ``(b, d)`` give ``(a, b)``."""
+    """Return max |a - b| over the columns: ``(..., a, d)`` and ``(..., b, d)`` give ``(..., a, b)``."""
     if left.is_cpu:
         return torch.cdist(left, right, torch.inf)
     return _by_differences(left, right, lambda differences: differences.abs().amax(-1))

@@ -36,7 +36,7 @@ def _html(advice: Advice, overview: Figure, source: str) -> str:
     }
     environment = jinja2.Environment(loader=jinja2.PackageLoader("phidro", "."), autoescape=True, trim_blocks=True)
     return environment.get_template("page.html").render(
-        outcomes=", ".join(optimizer._history.wanted),
+        outcomes=", ".join(optimizer.state().history.wanted),
         source=source,
         version=__version__,
         counts=what_was_read(optimizer, advice.sheet),

@@ -2,11 +2,10 @@
 
 import math
 import textwrap
-import warnings
 from collections.abc import Callable, Sequence
 from itertools import combinations
 from string import ascii_uppercase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,12 +14,14 @@ from matplotlib.figure import Figure, FigureBase
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from phidro.campaign.summary import describe, label
+from phidro.decision import diagnostics
+from phidro.policy.filling import APART
 from phidro.progress import counted, reported_to
-from phidro.space import Categorical, Parameter
-from phidro.study import Forecast, Optimizer, Recommendation, diagnostics
-from phidro.study.optimizer import UNLIKELY, Fixed
-from phidro.study.results import Results
-from phidro.study.rules import APART
+from phidro.space import Categorical, Parameter, Space
+from phidro.study import Forecast, Optimizer, Recommendation
+from phidro.study.answers import Answers, advised_alone
+from phidro.study.optimizer import Fixed
+from phidro.surrogate.default import DefaultPosterior
 
 # Okabe and Ito's colours, which most colour-blind readers can tell apart.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
@@ -64,12 +65,13 @@ def frontier(optimizer: Optimizer, choices: Sequence[Recommendation] | None = No
 
 def predictions(optimizer: Optimizer) -> Figure:
     """Plot each measurement against its prediction from all the other rows."""
-    return _page(*(_predictions(name, results) for name, results in _results(optimizer).items()))
+    return _page(*(_predictions(name, posterior) for name, posterior in _posteriors(optimizer).items()))
 
 
 def importance(optimizer: Optimizer) -> Figure:
     """Plot the share of each outcome's predicted variation in which each parameter and context has a part."""
-    shares = {name: diagnostics.importance(its, optimizer._history) for name, its in _results(optimizer).items()}
+    spans = Space(optimizer.parameters | optimizer.contexts).spans
+    shares = {name: diagnostics.importance(its, spans) for name, its in _posteriors(optimizer).items()}
     table = pd.DataFrame(shares)
     table = table.loc[table.max(axis=1).sort_values(ascending=False).index]
     return _page(_bars(table, COLOURS, "Share of the variation, with interactions", "Which inputs matter"))
@@ -95,15 +97,19 @@ def _page(*panels: _Panel) -> Figure:
 
 
 def _robustness(optimizer: Optimizer, fixed: Fixed) -> _Panel:
-    knowledge, radii = optimizer._knowledge.holding(fixed), np.array(optimizer._radii(16))
-    with knowledge.advised() as (adviser, _):
-        decisions, aim = adviser.leaders(radii[::3].tolist()), adviser.belief.aims[0]
-        medians, samples = (each.cpu() for each in adviser.curves(decisions, radii.tolist()))
-    ends = aim.in_units(samples.quantile(samples.new_tensor([0.025, 0.975]), dim=-1)).numpy()
-    values, scores = aim.in_units(medians).numpy(), medians.numpy()
-    leads = (samples[:, :, None] > samples[:, None]).double().mean(-1).amax(0).numpy() >= _CLEAR
-    names = [describe(knowledge.domain.decode(x), optimizer.parameters, digits=2) for x in decisions]
-    first = " (recommended)" * (adviser.belief.n_goals == 1)
+    radii, objectives = np.array(optimizer._radii(16)), optimizer.state().objectives
+
+    def curves(answers: Answers) -> tuple[Any, ...]:
+        decisions, goal = answers.recommender.leaders(radii[::3].tolist()), answers.recommender.task.objectives[0]
+        medians, samples = answers.recommender.curves(decisions, radii.tolist())
+        ends = samples.quantile(samples.new_tensor([0.025, 0.975]), dim=-1).transpose(0, 1)
+        leads = (samples[:, :, :, None] > samples[:, :, None]).double().mean(-1).amax(1) >= _CLEAR
+        numbers = goal.in_units(ends), goal.in_units(medians), medians, leads
+        return answers.decoded(decisions)[0], *(each[0].cpu().numpy() for each in numbers)
+
+    decisions, ends, values, scores, leads = advised_alone(optimizer.state().holding(fixed), curves)
+    names = [describe(decision, optimizer.parameters, digits=2) for decision in decisions]
+    first = " (recommended)" * (sum(not each.is_limit for each in objectives) == 1)
     labels = [_text(f"{ascii_uppercase[i]}{first * (i == 0)}: {name}", 100) for i, name in enumerate(names)]
 
     def draw(figure: FigureBase) -> None:
@@ -129,7 +135,7 @@ def _robustness(optimizer: Optimizer, fixed: Fixed) -> _Panel:
         axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
         axes.set_xlim(0, radii[-1])
         title = "Where the decision flips" if axes.texts else "No clear flip at these radii"
-        _finish(axes, "Radius (square-root scale)", label(aim.wish), f"{title}; bands are 95% intervals")
+        _finish(axes, "Radius (square-root scale)", label(objectives[0]), f"{title}; bands are 95% intervals")
         figure.legend(loc="outside lower left", frameon=False, fontsize="small")
 
     return _Panel(3.8 + _LINE * 1.2 * _lines(labels), draw)
@@ -203,17 +209,16 @@ def _shift(shares: pd.DataFrame) -> pd.Series:
 
 
 def _progress(optimizer: Optimizer, fixed: Fixed, latest: Recommendation) -> _Panel:
-    ledger, name, wish = optimizer._history, optimizer.outcome, optimizer._knowledge.wishes[0]
-    ends = np.unique(np.linspace(0, last := len(ledger.rows), 7 if last <= 400 else 4).round().astype(int))[1:-1]
+    history, name, objective = optimizer.state().history, optimizer.outcome, optimizer.state().objectives[0]
+    ends = np.unique(np.linspace(0, last := len(history.rows), 7 if last <= 400 else 4).round().astype(int))[1:-1]
     choices = {}
     for end in counted(ends.tolist(), "Replaying the study, step"):
-        earlier = optimizer._fork(ledger.rows[:end])
-        if all(len(earlier._history.having(each)) > 2 for each in earlier._history.wanted):
-            with warnings.catch_warnings(), reported_to(None):
-                warnings.filterwarnings("ignore", UNLIKELY)
-                choices[end] = earlier.recommend(fixed=fixed)
+        earlier = optimizer.state().fork(history.rows[:end]).holding(fixed)
+        if min(earlier.counts) > 2:
+            with reported_to(None):
+                [choices[end]] = advised_alone(earlier, lambda answers: answers.assess(answers.best()))
     choices[last] = latest
-    gaps = ledger.decisions.encode([each.parameters for each in choices.values()])
+    gaps = history.decisions.encode([each.parameters for each in choices.values()])
     same = ((gaps - gaps[-1]).abs().amax(-1) <= 2 * APART).numpy()
     counts, (values, errors) = np.array([*choices]), _with_errors([each.forecasts[0] for each in choices.values()])
     hopes = values + np.array([each.possible_gain for each in choices.values()], float) * (
@@ -221,10 +226,10 @@ def _progress(optimizer: Optimizer, fixed: Fixed, latest: Recommendation) -> _Pa
     )
 
     def draw(figure: FigureBase) -> None:
-        axes, measured = figure.subplots(), pd.Series({i + 1: row[name] for i, row in ledger.having(name).items()})
-        measured = measured if wish.number is None else (measured - wish.number).abs()
+        axes, measured = figure.subplots(), pd.Series({i + 1: row[name] for i, row in history.having(name).items()})
+        measured = measured if objective.number is None else (measured - objective.number).abs()
         axes.plot(measured, "o", color=_GREY, alpha=0.6, markersize=3, label="Measured")
-        hopeful = hopes.clip(*((0, math.inf) if wish.kind == "target" else optimizer.outcomes[name]._range))
+        hopeful = hopes.clip(*((0, math.inf) if objective.kind == "target" else optimizer.outcomes[name]._range))
         axes.fill_between(
             counts, values, hopeful, color=COLOURS[2], alpha=0.2, linewidth=0, label="Could still be gained"
         )
@@ -232,7 +237,7 @@ def _progress(optimizer: Optimizer, fixed: Fixed, latest: Recommendation) -> _Pa
         for its, face, text in [(same, COLOURS[0], "Today's choice"), (~same, "white", "Another choice")]:
             if its.any():
                 axes.plot(counts[its], values[its], "o", color=COLOURS[0], markerfacecolor=face, zorder=3, label=text)
-        if failed := [i + 1 for i, row in enumerate(ledger.rows) if ledger.state(row) == "failed"]:
+        if failed := [i + 1 for i, row in enumerate(history.rows) if history.state(row) == "failed"]:
             axes.plot(
                 failed,
                 [0.03] * len(failed),
@@ -243,7 +248,10 @@ def _progress(optimizer: Optimizer, fixed: Fixed, latest: Recommendation) -> _Pa
             )
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         _finish(
-            axes, "Experiments", f"Distance of {name} from its target" if wish.kind == "target" else name, "Progress"
+            axes,
+            "Experiments",
+            f"Distance of {name} from its target" if objective.kind == "target" else name,
+            "Progress",
         )
         figure.legend(loc="outside lower center", ncols=3, frameon=False, fontsize="small")
 
@@ -270,9 +278,9 @@ def _frontier(choices: Sequence[Recommendation]) -> _Panel:
     return _Panel(4.2 * rows, draw)
 
 
-def _predictions(name: str, results: Results) -> _Panel:
-    measured, predicted, low, high = (each.cpu().numpy() for each in diagnostics.leave_one_out(results))
-    missed = (np.clip(measured, *results.outcome._range) - np.clip(measured, low, high)) != 0
+def _predictions(name: str, posterior: DefaultPosterior) -> _Panel:
+    measured, predicted, low, high = (each.cpu().numpy() for each in diagnostics.leave_one_out(posterior))
+    missed = (np.clip(measured, *posterior.observations.bounds) - np.clip(measured, low, high)) != 0
 
     def draw(figure: FigureBase) -> None:
         axes, error = figure.subplots(), np.sqrt(np.mean((measured - predicted) ** 2))
@@ -287,11 +295,11 @@ def _predictions(name: str, results: Results) -> _Panel:
     return _Panel(4.2, draw)
 
 
-def _results(optimizer: Optimizer) -> dict[str, Results]:
-    if not (knowledge := optimizer._knowledge).method._has_default_model:
+def _posteriors(optimizer: Optimizer) -> dict[str, DefaultPosterior]:
+    posteriors = advised_alone(optimizer.state(), lambda answers: answers.recommender.models.posteriors)
+    if not all(isinstance(each, DefaultPosterior) for each in posteriors):
         raise ValueError("This plot needs the default model and fit.")
-    with knowledge.advised() as (adviser, _):
-        return dict(zip(knowledge.ledger.wanted, adviser.belief.outcomes, strict=True))
+    return dict(zip(optimizer.state().history.wanted, posteriors, strict=True))  # type: ignore[arg-type]
 
 
 def _with_errors(forecasts: list[Forecast]) -> tuple[np.ndarray, np.ndarray]:

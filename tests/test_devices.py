@@ -105,7 +105,7 @@ def test_a_device_that_cannot_be_used_is_refused_before_any_experiment():
 
 @pytest.mark.parametrize(("gigabytes", "entries"), [(80, 2**27), (8, 2**24), (0, 2**18)])
 def test_blocks_leave_most_of_a_gpus_free_memory_alone(monkeypatch, gigabytes, entries):
-    monkeypatch.setattr(memory, "_free_bytes", lambda device: gigabytes * 10**9)
+    monkeypatch.setattr(memory, "free_bytes", lambda device: gigabytes * 10**9)
     assert memory.block_entries(torch.device("cuda", gigabytes + 1)) == entries
 
 

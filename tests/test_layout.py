@@ -15,8 +15,8 @@ import phidro
 PACKAGE = Path(phidro.__file__).parent
 # A part may import only those before it.
 ORDER = (
-    "memory progress seeding documents distributions kernels divergences ambiguity theory gp models space "
-    "acquisition design study campaign plots page bench integrations cli"
+    "memory devices gradients progress seeding documents distributions kernels batches divergences ambiguity theory gp "
+    "models space criteria acquisition design surrogate policy decision study campaign plots page bench integrations cli"
 )
 RANK = {part: rank for rank, part in enumerate(ORDER.split())}
 
@@ -35,7 +35,8 @@ def test_imports_point_up_the_layout_only():
         part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         imported = set(parts_imported_by(path))
         assert all(RANK[other] <= RANK[part] for other in imported), path
-        assert part != "design" or imported <= {"design", "distributions", "divergences", "memory", "seeding"}, path
+        basics = {"distributions", "divergences", "memory", "devices", "gradients", "seeding"}
+        assert part != "design" or imported <= {"design", *basics}, path
 
 
 def test_no_class_or_module_name_means_two_things():

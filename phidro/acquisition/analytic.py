@@ -2,24 +2,24 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
-import torch
 from botorch.acquisition.analytic import AnalyticAcquisitionFunction
 from botorch.acquisition.objective import PosteriorTransform
 from botorch.models.model import Model
 from botorch.utils.transforms import t_batch_mode_transform
 from torch import Tensor
 
-from phidro.ambiguity import AmbiguitySet, worst_weights
+from phidro.ambiguity import AmbiguitySet
+from phidro.batches import batchable
+from phidro.criteria import BETA, average_parts, standard_deviation
 from phidro.divergences import as_numbers
 from phidro.gp import ContextGP, Layout, bind
-from phidro.memory import map_blocks
+from phidro.gradients import map_blocks
 from phidro.models.posterior import check_directions
 from phidro.space import Score
-
-BETA = 1.5  # of the bound on the average
+from phidro.space.search import STEPS
 
 
 class ContextAcquisition(AnalyticAcquisitionFunction):
@@ -49,12 +49,19 @@ class ContextAcquisition(AnalyticAcquisitionFunction):
     @t_batch_mode_transform(expected_q=1)
     def forward(self, X: Tensor) -> Tensor:
         """Score candidates: ``batch x 1 x d_x`` gives ``batch``."""
-        return self._in_blocks(self.route(X), X)
+        gp = self.route(X)
+        return map_blocks(partial(self.score, gp), as_numbers(X).flatten(0, -2), gp.block_size).view(X.shape[:-2])
 
     def pinned(self, like: Tensor) -> Score:
         """Return ``forward`` for the model as it is now. A search that uses it skips the check for a changed model."""
-        overridden = type(self).forward is not ContextAcquisition.forward
-        return Score(self if overridden else partial(self._in_blocks, self.route(like)))
+        if type(self).forward is not ContextAcquisition.forward:
+            return as_score(self)
+        gp = self.route(like)
+
+        def scores(x: Tensor) -> Tensor:
+            return self.score(gp, x.reshape(*gp.batch_shape, -1, x.shape[-1])).view(x.shape[:-1])
+
+        return Score(scores, gp.block_size)
 
     @abstractmethod
     def score(self, gp: ContextGP, x: Tensor) -> Tensor:
@@ -70,10 +77,8 @@ class ContextAcquisition(AnalyticAcquisitionFunction):
         mean = mean if self.maximize else -mean
         return mean if variance is None else mean.add(standard_deviation(variance), alpha=math.sqrt(beta))
 
-    def _in_blocks(self, gp: ContextGP, X: Tensor) -> Tensor:
-        return map_blocks(partial(self.score, gp), as_numbers(X).flatten(0, -2), gp.block_size).view(X.shape[:-2])
 
-
+@batchable
 class RobustPosteriorMean(ContextAcquisition):
     """rho(mu(x, .)), the worst expectation of the posterior mean. Arguments are those of ``ContextAcquisition``."""
 
@@ -81,6 +86,7 @@ class RobustPosteriorMean(ContextAcquisition):
         return self.ball.worst_case(self.optimistic_values(gp, x, beta=0)).value
 
 
+@batchable
 class RobustUpperConfidenceBound(ContextAcquisition):
     """rho(mu(x, .) + sqrt(beta) sigma(x, .)), the worst expectation of the pointwise upper confidence bound.
 
@@ -104,6 +110,7 @@ class RobustUpperConfidenceBound(ContextAcquisition):
         return self.ball.worst_case(self.optimistic_values(gp, x, self.beta)).value
 
 
+@batchable
 class RobustAverageConfidenceBound(ContextAcquisition):
     """q.mu + sqrt(beta) s + curiosity ln(s), where q is the worst case of the mean mu(x, .) and s^2 = q' Sigma q.
 
@@ -137,24 +144,9 @@ class RobustAverageConfidenceBound(ContextAcquisition):
         return (value + margin).add(deviation.log(), alpha=self.curiosity) if self.curiosity else value + margin
 
 
-def average_parts(
-    gp: ContextGP, ball: AmbiguitySet, x: Tensor, beta: float, maximize: bool = True
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return q.mu, sqrt(beta) s and s. Under a learned warp, the bound is taken first and then warped."""
-    (latent, outcome), sign = gp.unwarped, 1 if maximize else -1
-    centre = latent.mean(x)
-    mean = outcome(centre) if maximize else -outcome(centre)
-    weights = worst_weights(ball, mean)
-    deviation = standard_deviation(latent.variance_of_average(x, weights))
-    margin = beta**0.5 * deviation
-    if latent is not gp:
-        margin = (weights * (sign * outcome(centre.add(margin[:, None], alpha=sign)) - mean)).sum(-1)
-    return (weights.detach() * mean).sum(-1), margin, deviation
-
-
-def standard_deviation(variance: Tensor) -> Tensor:
-    """Return the root, with a finite gradient at 0 and no floor that would depend on the outcome's units."""
-    return (variance.abs() + torch.finfo(variance.dtype).tiny).sqrt()  # below 0 there is only rounding error
+def as_score(function: Callable[[Tensor], Tensor]) -> Score:
+    """Return any acquisition function as the score of one study."""
+    return Score(lambda x: function(x[0, :, None])[None], block_size=2**14, steps=STEPS)
 
 
 def check_beta(beta: float) -> float:

@@ -20,7 +20,7 @@ from torch import Tensor
 from phidro.ambiguity import AmbiguitySet
 from phidro.divergences import as_numbers
 from phidro.gp import ContextGP, Layout, bind
-from phidro.memory import map_blocks
+from phidro.gradients import map_blocks
 from phidro.models.model import check_model
 from phidro.models.posterior import check_directions, transformed
 from phidro.seeding import derive_seed, next_seed, seeded

@@ -66,9 +66,9 @@ def reachable(ball: AmbiguitySet) -> Tensor:
     return getattr(ball, "reachable", torch.ones_like(ball.weights, dtype=torch.bool))
 
 
-def worst_weights(ball: AmbiguitySet, values: Tensor) -> Tensor:
+def worst_weights(ball: Any, values: Tensor) -> Tensor:
     """Return the distribution that gives the least expectation of the values, differentiable in them."""
-    if isinstance(ball, Ball) and type(ball).__module__.startswith(__package__):  # a subclass may solve another way
+    if type(ball).__module__.startswith(__package__):  # a subclass may solve another way
         return ball._worst_weights(values)
     return ByDifferences.apply(values, lambda moved: ball.worst_case(moved).weights)
 

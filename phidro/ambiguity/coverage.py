@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 
 import numpy as np
-import scipy.stats
+import scipy
 import torch
 
 from phidro.divergences import Divergence, worst_case
@@ -103,7 +103,7 @@ def samples_to_cover_distribution(divergence: Divergence, contexts: int, level: 
 def _chi_square_radius(divergence: Divergence, samples: int, probability: float, degrees: int) -> float:
     if (second_derivative := curvature(divergence)) is None:
         raise ValueError(f"A χ² radius needs phi''(1) > 0, which {type(divergence).__name__} does not have.")
-    return second_derivative * float(scipy.stats.chi2.ppf(probability, degrees)) / (2 * samples)
+    return second_derivative * 2 * float(scipy.special.gammaincinv(degrees / 2, probability)) / (2 * samples)
 
 
 def _delivers(coverage: float, level: float) -> bool:

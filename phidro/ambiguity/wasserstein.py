@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from phidro.ambiguity.ball import Ball, Matrix, Reweighting
+from phidro.devices import sum_by_index
 from phidro.divergences import ConvergenceError, Divergence, as_divergence, as_numbers, opaque
 from phidro.kernels import squared_distances
 from phidro.memory import block_entries, require_memory
@@ -112,11 +113,8 @@ class WassersteinBall(Ball):
             raise ConvergenceError(f"The worst case in {self!r} did not converge in {int(searching.sum())} rows.")
         share = ((self._radius - at_safe[:, 1:]) / (at_bold - at_safe)[:, 1:]).where(at_bold[:, 1:] > self._radius, 1.0)
         share = share * (at_bold[:, :1] < at_safe[:, :1])  # no mass moves for nothing
-        return (
-            (torch.zeros_like(gaps) + poison)
-            .scatter_add_(1, safe, (1 - share) * masses)
-            .scatter_add_(1, bold, share * masses)
-        )
+        moved = torch.cat([1 - share, share], -1)[..., None] * masses
+        return sum_by_index(moved.flatten(1), torch.cat([safe, bold], -1), gaps.shape[-1]) + poison
 
 
 def _line(gaps: Tensor, masses: Tensor, ground: "_Line | _Table", plan: Tensor) -> Tensor:

@@ -12,8 +12,8 @@ from phidro.ambiguity import CoverDistribution, CoverValue, as_distance, as_radi
 from phidro.ambiguity.radius import check_rule
 from phidro.divergences import check_radius
 from phidro.documents import Document
-from phidro.study.optimizer import MAX_BATCH
 from phidro.study.reference import ObservedReference, named_reference
+from phidro.study.suggestions import MAX_BATCH
 
 _MAX_SEEDS = 10_000
 _MAX_SWEPT = 100

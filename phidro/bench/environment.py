@@ -34,7 +34,7 @@ class Truth:
         """Return the truth in a config's evaluation ball."""
         space, (name, radius) = Space(problem.contexts), config.evaluation_ball
         reference = reference.for_adversary(divergence := as_distance(name), space).with_missing_levels(space)[0]
-        return cls(problem, reference.ball(space, divergence, radius, torch.device("cpu")), reference.rows)
+        return cls(problem, reference.ball(space, divergence, radius), reference.rows)
 
     @cached_property
     def contexts(self) -> Tensor:
@@ -46,9 +46,9 @@ class Truth:
         blocks = as_columns(self.problem.parameters, decisions).split(max(_PAIRS_AT_ONCE // len(self.ball.contexts), 1))
         return torch.cat([self.ball.worst_case(self.problem.outcomes(x, self.contexts)).value for x in blocks])
 
-    def regret(self, decision: Row) -> float:
-        """Return how far a decision falls short of the optimum. A negative result is never clipped."""
-        return self.optimum - self.values([decision]).item()
+    def regrets(self, decisions: list[Row]) -> list[float]:
+        """Return how far each decision falls short of the optimum. A negative result is never clipped."""
+        return (self.optimum - self.values(decisions)).tolist()
 
     @cached_property
     def optimum(self) -> float:
@@ -115,6 +115,10 @@ class Environment:
         """Return what judges the decision that follows the contexts ``seen``."""
         return self._truth
 
+    def regrets(self, seen: Sequence[Row], decisions: list[tuple[int, Row]]) -> list[float]:
+        """Return the regret of each decision, which comes with the number of contexts that were seen before it."""
+        return self._truth.regrets([decision for _, decision in decisions])
+
 
 class Replay:
     """Contexts replayed from a series. Each seed is a stretch of it, and the stretches are spread evenly.
@@ -149,6 +153,9 @@ class Replay:
         window = self._config.observed_reference
         recent = seen[-window.size :] if isinstance(window, SlidingWindow) else seen
         return Truth.around(self.problem, observed_contexts(recent, Space(self.problem.contexts)), self._config)
+
+    def regrets(self, seen: Sequence[Row], decisions: list[tuple[int, Row]]) -> list[float]:
+        return [self.truth(seen[:known]).regrets([decision])[0] for known, decision in decisions]
 
 
 def environment_of(problem: Problem, config: Config) -> Environment | Replay:

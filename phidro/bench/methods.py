@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
 
-import torch
 from botorch.acquisition import AcquisitionFunction
 from botorch.models.model import Model
 from pydantic import Field, PositiveInt
@@ -19,42 +18,50 @@ from phidro.acquisition import (
     RobustPosteriorMean,
     RobustUpperConfidenceBound,
 )
-from phidro.acquisition.analytic import BETA, standard_deviation
-from phidro.ambiguity import AmbiguitySet, Ball, MMDBall, PhiBall, data_driven_mmd_radius
+from phidro.ambiguity import AmbiguitySet, Ball, MMDBall, PhiBall, PhiBalls, data_driven_mmd_radius
+from phidro.batches import batchable
+from phidro.criteria import BETA, expectation, standard_deviation
 from phidro.divergences import as_divergence
 from phidro.gp import ContextGP, Layout, bind
+from phidro.space import Score
 from phidro.study import Method
-from phidro.study.method import by_chance, default_gp
+from phidro.study.method import NUM_RESTARTS, RAW_SAMPLES
+from phidro.surrogate.default import DefaultSurrogate
 
 Width = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
+@batchable
 class ClosedForm(ContextAcquisition):
     """E_p[mu + sqrt(beta) sigma], less sqrt(radius Var_p[mu]) for chi2 or radius / 2 (max mu - min mu) for tv."""
 
     def __init__(self, model: Model, ball: AmbiguitySet, beta: float) -> None:
-        if not (isinstance(ball, PhiBall) and ball.divergence in map(as_divergence, ("chi2", "tv"))):
+        if not (isinstance(ball, PhiBall | PhiBalls) and ball.divergence in map(as_divergence, ("chi2", "tv"))):
             raise ValueError("The closed forms exist for the divergences chi2 and tv only.")
         super().__init__(model, ball)
         self.beta, self.radius, self.is_tv = beta, ball.radius, ball.divergence == as_divergence("tv")
 
     def score(self, gp: ContextGP, x: Tensor) -> Tensor:
-        (mean, variance), weights = gp.marginals(x), self.ball.weights
+        mean, variance = gp.marginals(x)
         if self.is_tv:
             penalty = self.radius / 2 * (mean.amax(-1) - mean.amin(-1))
         else:
-            penalty = standard_deviation(self.radius * (mean - (mean @ weights)[:, None]).square() @ weights)
-        return (mean + self.beta**0.5 * standard_deviation(variance)) @ weights - penalty
+            deviations = mean - expectation(mean, self.ball)[..., None]
+            penalty = standard_deviation(self.radius * expectation(deviations.square(), self.ball))
+        return expectation(mean + self.beta**0.5 * standard_deviation(variance), self.ball) - penalty
 
 
+@batchable
 def _reference_only(ball: Ball, n_observations: int) -> Ball:
     return ball.with_radius(0)
 
 
+@batchable
 def _worst_context(ball: PhiBall, n_observations: int) -> PhiBall:
     return PhiBall(ball.contexts, "chi2", math.inf, ball.weights)
 
 
+@batchable
 def _any_one_context(ball: PhiBall, n_observations: int) -> PhiBall:
     return PhiBall(ball.contexts[:1], "chi2", 0)
 
@@ -67,20 +74,14 @@ def _data_driven_mmd(ball: PhiBall, n_observations: int) -> MMDBall:
     return MMDBall(ball.contexts, data_driven_mmd_radius(n_observations), ball.weights)
 
 
+@batchable
 def _most_pessimistic(model: Model, ball: PhiBall, x: Tensor, beta: float) -> Tensor:
     """StableOpt's choice: the context with the smallest lower confidence bound."""
-    mean, variance = bind(model, Layout.of(x, ball.contexts)).marginals(x[None])
-    return ((beta * variance.clamp(min=0)).sqrt() - mean)[0]
+    mean, variance = bind(model, Layout.of(x, ball.contexts)).marginals(x[..., None, :])
+    return ((beta * variance.clamp(min=0)).sqrt() - mean)[..., 0, :]
 
 
-def _context_blind_gp(inputs: Tensor, outcomes: Tensor, d_x: int) -> Model:
-    """The default GP on the columns of x alone, so that the context's effect looks like noise."""
-    model = default_gp(inputs, outcomes, d_x)
-    model.covar_module = default_gp(inputs[:, :d_x], outcomes, d_x).covar_module
-    model.covar_module.active_dims = torch.arange(d_x, device=inputs.device)
-    return model
-
-
+@batchable
 class _Least(AcquisitionFunction):
     """Prefers every parameter at its lower limit, whatever the data say."""
 
@@ -90,13 +91,21 @@ class _Least(AcquisitionFunction):
     def forward(self, X: Tensor) -> Tensor:
         return -X.sum((-2, -1))
 
+    def pinned(self, like: Tensor) -> Score:
+        return Score(lambda x: self(x[..., None, :]), block_size=2**14, steps=8)
 
-def _searching(method: Method, raw_samples: PositiveInt = 512, num_restarts: PositiveInt = 8) -> Method:
+
+def _searching(
+    method: Method, raw_samples: PositiveInt = RAW_SAMPLES, num_restarts: PositiveInt = NUM_RESTARTS
+) -> Method:
     return replace(method, raw_samples=raw_samples, num_restarts=num_restarts)
 
 
 def _bound(
-    make: Callable[[float], Method], beta: Width = BETA, raw_samples: PositiveInt = 512, num_restarts: PositiveInt = 8
+    make: Callable[[float], Method],
+    beta: Width = BETA,
+    raw_samples: PositiveInt = RAW_SAMPLES,
+    num_restarts: PositiveInt = NUM_RESTARTS,
 ) -> Method:
     """Every bound has the default method's beta unless a config says otherwise, so that none wins by its width."""
     return _searching(make(beta), raw_samples, num_restarts)
@@ -121,7 +130,7 @@ METHODS = {
     "mmd": _with(ambiguity=_matched_mmd, criterion=RobustPosteriorMean),
     "mmd_data_driven": _with(ambiguity=_data_driven_mmd, criterion=RobustPosteriorMean),
     "stableopt": partial(_bound, _stableopt),
-    "gp_ucb": _with(model=_context_blind_gp, ambiguity=_any_one_context, context=by_chance),
+    "gp_ucb": _with(model=DefaultSurrogate(blind=True), ambiguity=_any_one_context, context=None),
     "random": Method(acquisition=None),
-    "nothing": Method(fit=lambda model: None, acquisition=_Least, criterion=_Least, context=by_chance, raw_samples=8),
+    "nothing": Method(acquisition=_Least, criterion=_Least, context=None, raw_samples=8),
 }

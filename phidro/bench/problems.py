@@ -42,7 +42,11 @@ class Problem:
     def outcomes(self, x: Tensor, contexts: Tensor) -> Tensor:
         """Return f for each row of x in each context, ``(len(x), len(contexts))``."""
         shape = (len(x), len(contexts))
-        values = as_numbers(self.function(x[:, None, :].expand(*shape, -1), contexts.expand(*shape, -1)))
+        return self.paired(x[:, None, :].expand(*shape, -1), contexts.expand(*shape, -1))
+
+    def paired(self, x: Tensor, contexts: Tensor) -> Tensor:
+        """Return f for each decision in its own context. Both have the same leading shape."""
+        values, shape = as_numbers(self.function(x, contexts)), tuple(x.shape[:-1])
         if values.shape != shape or not values.isfinite().all():
             raise ValueError(f"The problem's function must give finite values of shape {shape}; got {values}.")
         return values

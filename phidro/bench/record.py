@@ -81,15 +81,19 @@ class Run(BaseModel):
         """Return the run with the regrets that an environment gives its decisions."""
         problem, total, experiments = environment.problem, 0.0, []
         seen = [_as_row(problem.contexts, each.c) for each in self.experiments]
-        for index, each in enumerate(self.experiments):
-            regrets: dict[str, float] = {}
+        counted = [(i, each.x) for i, each in enumerate(self.experiments) if each.step > 0]
+        advised = [(i + 1, each.recommended) for i, each in enumerate(self.experiments) if each.recommended]
+        judged = [(known, _as_row(problem.parameters, x)) for known, x in counted + advised]
+        regrets = environment.regrets(seen, judged)
+        of_steps, of_advice = iter(regrets[: len(counted)]), iter(regrets[len(counted) :])
+        for each in self.experiments:
+            measures: dict[str, float] = {}
             if each.step > 0:
-                total += (regret := environment.truth(seen[:index]).regret(_as_row(problem.parameters, each.x)))
-                regrets = {"regret": regret, "cumulative_regret": total}
+                total += (regret := next(of_steps))
+                measures = {"regret": regret, "cumulative_regret": total}
             if each.recommended:
-                truth = environment.truth(seen[: index + 1])
-                regrets["simple_regret"] = truth.regret(_as_row(problem.parameters, each.recommended))
-            experiments.append(each.model_copy(update=regrets))
+                measures["simple_regret"] = next(of_advice)
+            experiments.append(each.model_copy(update=measures))
         return self.model_copy(update={"experiments": experiments, "optimum": environment.optimum})
 
     def results(self) -> pd.DataFrame:

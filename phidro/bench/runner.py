@@ -1,6 +1,7 @@
 """Running every unfinished run of a config, on local cores or a Dask cluster."""
 
 import importlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import as_completed
 from pathlib import Path
@@ -18,7 +19,7 @@ from phidro.bench.lookup import find_method, find_problem
 from phidro.bench.problems import Problem
 from phidro.bench.record import Run, RunId
 from phidro.bench.trial import Trial, sources_of
-from phidro.memory import usable
+from phidro.devices import usable
 
 Outcomes = Iterator[tuple[RunId, Run | str]]
 
@@ -31,7 +32,7 @@ def run_config(
     scheduler: str | None = None,
     same_code: bool = False,
 ) -> None:
-    """Run what ``out`` still lacks, and save each run as it finishes. A failed run is recorded and stops no other.
+    """Run what ``out`` still lacks, and save each group of runs as it ends. A failed run stops no other.
 
     With ``same_code`` you vouch that the problems and methods compute what they did for the runs that ``out`` has.
     """
@@ -66,11 +67,15 @@ def run_config(
         for name, environment in environments.items():
             if its := [run for run in finished if run.id.problem == name]:
                 environment.resume(its[0].optimum, {run.id.seed: run.start for run in its if run.start is not None})
-        trials = []
+        missing = defaultdict(list)
         for each in (each for each in plans if each.id not in done):
             environment = environments[each.id.problem]
             each.optimum, each.start = environment.optimum, environment.starts.get(each.id.seed)
-            trials.append(Trial(each, environment, methods[each.id.method], device, sources))
+            missing[each.id.problem, each.id.method].append(each)
+        trials = [
+            Trial(runs, environments[problem], methods[method], device, sources, 1 if scheduler else jobs)
+            for (problem, method), runs in missing.items()
+        ]
         if trials or folder.manifest()["format"] == FORMAT:
             _play(trials, folder, config, finished, jobs, scheduler)
 
@@ -78,7 +83,7 @@ def run_config(
 def _play(
     trials: list[Trial], folder: ResultFolder, config: Config, finished: list[Run], jobs: int, scheduler: str | None
 ) -> None:
-    known = [*finished, *(trial.plan for trial in trials)]
+    known = [*finished, *(plan for trial in trials for plan in trial.plans)]
     folder.describe(config, known)
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as progress:
         bar = progress.add_task("Runs", total=len(known), completed=len(finished))
@@ -97,30 +102,44 @@ def _levels(problem: Problem) -> dict:
     }
 
 
+def _groups(trials: Sequence[Trial], workers: int) -> list[Trial]:
+    """Return the runs in groups that are played in lock-step, and that leave no worker without one."""
+    share = -(-sum(len(trial.plans) for trial in trials) // max(workers, 1))
+    return [group for trial in trials for group in trial.groups(share)]
+
+
 def on_cores(trials: Sequence[Trial], jobs: int) -> Outcomes:
-    """Run in ``jobs`` local processes. If one dies, the runs that it may have held are tried again one at a time."""
-    waiting = {trial.plan.id: trial for trial in trials}
+    """Run in ``jobs`` local processes. If one dies, the groups that it may have held are tried again one at a time.
+
+    A group that kills its process alone too is halved, so that in the end only the seeds at fault fail.
+    """
+    waiting = {group.plans[0].id: group for group in _groups(trials, jobs)}
     while waiting:
         try:
-            for run, outcome in _in_processes(list(waiting.values()), jobs):
-                del waiting[run]
-                yield run, outcome
+            for outcomes in _in_processes(list(waiting.values()), jobs):
+                del waiting[outcomes[0][0]]
+                yield from outcomes
         except TerminatedWorkerError:
-            for run in list(waiting)[:jobs]:
+            suspects = [waiting.pop(run) for run in list(waiting)[:jobs]]
+            while suspects:
                 try:
-                    yield from _in_processes([waiting.pop(run)], jobs)
+                    for outcomes in _in_processes([group := suspects.pop()], jobs):
+                        yield from outcomes
                 except TerminatedWorkerError:
-                    yield run, "The run's process died, as when it runs out of memory."
+                    if len(group.plans) > 1:
+                        suspects += group.groups(-(-len(group.plans) // 2))
+                    else:
+                        yield group.plans[0].id, "The run's process died, as when it runs out of memory."
 
 
-def _in_processes(trials: Sequence[Trial], jobs: int) -> Outcomes:
+def _in_processes(groups: Sequence[Trial], jobs: int) -> Iterator[list[tuple[RunId, Run | str]]]:
     """The processes are new, so that none has an old copy of a module."""
     if jobs == 1:
-        yield from (trial.attempt() for trial in trials)
+        yield from (group.attempt() for group in groups)
         return
-    pool = ProcessPoolExecutor(min(jobs, len(trials)), env={"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"})
+    pool = ProcessPoolExecutor(min(jobs, len(groups)), env={"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"})
     try:
-        yield from (future.result() for future in as_completed([pool.submit(trial.attempt) for trial in trials]))
+        yield from (future.result() for future in as_completed([pool.submit(group.attempt) for group in groups]))
     finally:
         pool.shutdown(kill_workers=True)
 
@@ -130,15 +149,20 @@ def on_cluster(trials: Sequence[Trial], scheduler: str) -> Outcomes:
     distributed = _dask()
     with distributed.Client(scheduler) as client:
         if any(threads > 1 for threads in client.nthreads().values()):
-            Console(stderr=True).print("A worker takes one run at a time; start more with --nworkers N --nthreads 1.")
-        runs = {client.submit(trial.attempt, pure=False): trial.plan.id for trial in trials}
-        for future in distributed.as_completed(runs):
+            Console(stderr=True).print("A worker plays one group at a time; start more with --nworkers N --nthreads 1.")
+        groups = {client.submit(each.attempt, pure=False): each for each in _groups(trials, len(client.nthreads()))}
+        for future in (ended := distributed.as_completed(groups)):
+            group, outcomes = groups.pop(future), []
             try:
-                outcome = future.result()
+                outcomes = future.result()
             except Exception as error:  # such as a run that kills every worker that takes it
-                outcome = runs[future], f"{type(error).__name__}: {error}"
+                if len(group.plans) == 1:
+                    outcomes = [(group.plans[0].id, f"{type(error).__name__}: {error}")]
+                for half in group.groups(-(-len(group.plans) // 2)) if not outcomes else ():
+                    groups[again := client.submit(half.attempt, pure=False)] = half
+                    ended.add(again)
             future.release()  # or Dask would run it again when the worker that holds its result is lost
-            yield outcome
+            yield from outcomes
 
 
 def _dask() -> ModuleType:

@@ -1,4 +1,4 @@
-"""Playing one method on one problem with one seed."""
+"""Playing one method on one problem, with many seeds in lock-step."""
 
 import platform
 import shutil
@@ -7,12 +7,13 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.metadata import version
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -21,13 +22,18 @@ from phidro.bench import fingerprint
 from phidro.bench.environment import Environment, Replay
 from phidro.bench.problems import as_columns
 from phidro.bench.record import Experiment, Run, RunId, as_record
+from phidro.memory import free_bytes, shared_among
 from phidro.seeding import derive_seed
 from phidro.space import Row
-from phidro.study import Method, Optimizer
-from phidro.study.rules import ExhaustedError
+from phidro.study import Method, Optimizer, ask_each
+from phidro.study.answers import best_decisions
+from phidro.study.suggestions import ExhaustedError
 
 _OUTCOME = "f(x, c)"
-_GPU_ROWS, _GPU_CONTEXTS = 400, 4000  # from here a GPU should win, judged by counts of its kernels and transfers
+# A GPU should win from one study of 400 rows or 4,000 contexts, judged by counts of its kernels and transfers, and so
+# from a batch whose studies' covariances are as large together.
+_GPU_ENTRIES = 400**2
+_MOST_SEEDS = {"cpu": 64, "cuda": 1024}  # of a group; more would hardly be quicker, and a killed run would lose more
 _ONE_RUN_PER_PROCESS = threading.Lock()  # the threads of a Dask worker share torch's global generator
 _FIRST_SEEN: dict[str, str] = {}  # the sources of modules when this worker first ran them
 _WARM: set[tuple[str, ...]] = set()  # the methods and problems that this process has run
@@ -35,60 +41,56 @@ _WARM: set[tuple[str, ...]] = set()  # the methods and problems that this proces
 
 @dataclass(frozen=True)
 class Trial:
-    """Everything that a run needs, so that a worker reads no data. ``plan`` is the run without its experiments."""
+    """Everything that some runs need, so that a worker reads no data. They differ in their seeds alone."""
 
-    plan: Run
+    plans: list[Run]  # the runs without their experiments
     environment: Environment | Replay
     method: Method
     device: str
     sources: dict[str, str]  # as ``sources_of`` gave them to the runner, if that is another process
+    sharers: int = 1  # the processes that work on this machine at once
 
-    def attempt(self) -> tuple[RunId, Run | str]:
-        """Return the finished run, or the traceback of its failure."""
-        with _ONE_RUN_PER_PROCESS:
+    def groups(self, most: int) -> list[Self]:
+        """Return even groups of the runs, of at most so many, whose studies fit in a share of the free memory."""
+        kind = "cuda" if "cuda" in (device := self._device()) and torch.cuda.is_available() else "cpu"
+        # Between two steps a study holds only its rows and fits. Within a step the loop keeps to the memory itself.
+        affordable = free_bytes(torch.device(device if kind == "cuda" else kind)) // (
+            self.sharers * 256 * self._entries
+        )
+        size = max(min(most, affordable, _MOST_SEEDS[kind] if self.method.parts().batchable else 1), 1)
+        count = -(-len(self.plans) // size)
+        ends = [len(self.plans) * group // count for group in range(count + 1)]
+        return [replace(self, plans=self.plans[start:end]) for start, end in pairwise(ends)]
+
+    def attempt(self) -> list[tuple[RunId, Run | str]]:
+        """Return each finished run, or the traceback of its failure."""
+        with _ONE_RUN_PER_PROCESS, shared_among(self.sharers):
             threads = torch.get_num_threads()
             torch.set_num_threads(1)  # results then do not depend on the number of jobs, and small GPs run faster
             try:
-                return self.plan.id, self.run()
+                return self.run()
             except Exception:
-                return self.plan.id, traceback.format_exc()
+                return [(plan.id, traceback.format_exc()) for plan in self.plans]
             finally:
                 torch.set_num_threads(threads)
 
-    def run(self) -> Run:
-        """Methods share the initial points, the contexts and the noise."""
+    def run(self) -> list[tuple[RunId, Run | str]]:
+        """A seed that fails is left behind, and the others go on."""
         for name, digest in sources_of(self.sources).items():
             if _FIRST_SEEN.setdefault(name, digest) != self.sources[name]:
                 raise ValueError(f"This worker has another copy of {name} than the runner; update and restart it.")
-        config, problem, seed, optimizer = (
-            self.plan.config,
-            self.environment.problem,
-            self.plan.id.seed,
-            self.optimizer(),
-        )
-        n, sides = config.initial + config.steps, (problem.parameters, problem.contexts)
-        generator = torch.Generator().manual_seed(derive_seed(seed))
-        noise = config.noise * torch.randn(n, generator=generator, dtype=torch.float64)
-        contexts = self.environment.contexts(n, seed, generator)
-        (waiting, seconds), told, experiments = self._ask(optimizer, []), [], []
-        for index, step in enumerate(range(1 - config.initial, config.steps + 1)):
-            if waiting:  # if not, a small problem without noise has nothing left, and the last experiment is repeated
-                row = contexts[index] | waiting.pop(0)
-            outcome = problem.outcomes(*(as_columns(kinds, [row]) for kinds in sides)).item()
-            x, c, observed = *(as_record(kinds, row) for kinds in sides), outcome + noise[index].item()
-            experiments.append(Experiment(step=step, outcome=outcome, seconds=seconds, observed=observed, x=x, c=c))
-            told.append(row | {_OUTCOME: observed})
-            optimizer.tell(told[-1:])
-            if not waiting and step < config.steps:
-                waiting, seconds = self._ask(optimizer, told)
+        config, every = self.plans[0].config, [self._begin(plan) for plan in self.plans]
+        self._ask(every, 1 - config.initial)
+        for step in range(1 - config.initial, config.steps + 1):
+            self._experiment(_going(every), step)
+            if step < config.steps:
+                self._ask([play for play in _going(every) if not play.waiting], step + 1)
             if step in (1, config.steps) or (step > 0 and step % config.checkpoint_every == 0):
-                # After the ask and on a copy, so that no ask finds its fit already made.
-                experiments[-1].recommended = as_record(problem.parameters, optimizer._fork()._recommended())
-        finished = self.plan.model_copy(update={"experiments": experiments, "provenance": provenance(self._device())})
-        return finished.scored(self.environment)
+                self._recommend(_going(every))
+        return [(play.plan.id, self._outcome(play)) for play in every]
 
-    def optimizer(self) -> Optimizer:
-        config, problem = self.plan.config, self.environment.problem
+    def optimizer(self, seed: int) -> Optimizer:
+        config, problem = self.plans[0].config, self.environment.problem
         divergence, radius = config.ball_of(config.methods[0])
         return Optimizer(
             problem.parameters,
@@ -96,7 +98,7 @@ class Trial:
             _OUTCOME,
             divergence=divergence,
             radius=radius,
-            seed=self.plan.id.seed,
+            seed=seed,
             reference=problem.reference if config.reference == "known" else config.observed_reference,
             choose_context=config.choose_context,
             n_initial=config.initial,
@@ -106,33 +108,108 @@ class Trial:
             device=self._device(),
         )
 
-    def _ask(self, optimizer: Optimizer, told: list[Row]) -> tuple[list[Row], float]:
-        """Return the next batch and the seconds for each of its experiments. A process first rehearses each method."""
-        config, key = self.plan.config, (*self.plan.fingerprints.values(), str(self.plan.recipe))
-        size = 1 if len(told) < config.initial else self.plan.recipe["batch"]
-        if len(told) == config.initial and key not in _WARM:
+    def _begin(self, plan: Run) -> "_Play":
+        """Methods share the initial points, the contexts and the noise."""
+        n, generator = plan.config.initial + plan.config.steps, torch.Generator().manual_seed(derive_seed(plan.id.seed))
+        noise = plan.config.noise * torch.randn(n, generator=generator, dtype=torch.float64)
+        contexts = self.environment.contexts(n, plan.id.seed, generator)
+        return _Play(plan, self.optimizer(plan.id.seed), noise.tolist(), contexts)
+
+    def _ask(self, plays: list["_Play"], step: int) -> None:
+        """Give each its next batch, and its share of the seconds. A process first rehearses each method."""
+        plan, config = self.plans[0], self.plans[0].config
+        size = 1 if step <= 0 else min(plan.recipe["batch"], config.steps + 1 - step)
+        if plays and step == 1 and (key := (*plan.fingerprints.values(), str(plan.recipe))) not in _WARM:
             _WARM.add(key)
-            (twin := self.optimizer()).tell(told)
-            _at_most(min(size, 2), twin)
+            (twin := self.optimizer(plays[0].plan.id.seed)).tell(plays[0].optimizer.state().history.rows)
+            ask_each([twin], min(size, 2), return_exceptions=True)
         started = time.perf_counter()
-        rows = _at_most(min(size, config.initial + config.steps - len(told)), optimizer)
-        return rows, (time.perf_counter() - started) / max(len(rows), 1)
+        for play, rows in zip(
+            plays, ask_each([each.optimizer for each in plays], size, return_exceptions=True), strict=True
+        ):
+            if isinstance(rows, ExhaustedError):  # take as many as are left
+                [rows] = ask_each([play.optimizer], rows.found, return_exceptions=True) if rows.found else [[]]
+            play.waiting, play.error = ([], rows) if isinstance(rows, Exception) else (rows, None)
+        seconds = (time.perf_counter() - started) / max(len(plays), 1)
+        for play in plays:
+            play.seconds = seconds / max(len(play.waiting), 1)
+
+    def _experiment(self, plays: list["_Play"], step: int) -> None:
+        problem, index = self.environment.problem, step + self.plans[0].config.initial - 1
+        for play in plays:
+            if play.waiting:  # if not, a small problem without noise has nothing left, and the last one is repeated
+                play.row = play.contexts[index] | play.waiting.pop(0)
+        for play, outcome in self._measured(plays):
+            x, c = (as_record(kinds, play.row) for kinds in (problem.parameters, problem.contexts))
+            observed = outcome + play.noise[index]
+            play.experiments.append(
+                Experiment(step=step, outcome=outcome, seconds=play.seconds, observed=observed, x=x, c=c)
+            )
+            try:
+                play.optimizer.tell(play.row | {_OUTCOME: observed})
+            except ValueError as error:
+                play.error = error
+
+    def _measured(self, plays: list["_Play"]) -> list[tuple["_Play", float]]:
+        """Call the problem's function for all at once. If that fails, find the seeds that it fails for."""
+        problem, rows = self.environment.problem, [play.row for play in plays]
+        try:
+            columns = (as_columns(kinds, rows)[:, None] for kinds in (problem.parameters, problem.contexts))
+            return list(zip(plays, problem.paired(*columns)[:, 0].tolist(), strict=True)) if plays else []
+        except Exception as error:
+            if len(plays) == 1:
+                plays[0].error = error
+                return []
+        return [pair for play in plays for pair in self._measured([play])]
+
+    def _recommend(self, plays: list["_Play"]) -> None:
+        """This comes after the ask and on copies, so that no ask finds its fit already made."""
+        for play, best in zip(plays, best_decisions([play.optimizer.state().fork() for play in plays]), strict=True):
+            if isinstance(best, Exception):
+                play.error = best
+            else:
+                play.experiments[-1].recommended = as_record(self.environment.problem.parameters, best)
+
+    def _outcome(self, play: "_Play") -> Run | str:
+        if play.error is not None:
+            return "".join(traceback.format_exception(play.error))
+        try:
+            finished = {"experiments": play.experiments, "provenance": provenance(self._device())}
+            return play.plan.model_copy(update=finished).scored(self.environment)
+        except Exception:
+            return traceback.format_exc()
+
+    @property
+    def _entries(self) -> int:
+        """The size of one study's covariances half way through, with ten contexts counted as one row."""
+        config, reference = self.plans[0].config, self.environment.problem.reference
+        contexts = len(reference) if isinstance(reference, list | tuple) else config.contexts
+        return max(config.initial + config.steps // 2, contexts // 10 * (config.reference in ("known", "kde"))) ** 2
 
     def _device(self) -> str:
-        """``auto`` is a GPU only for a large run."""
-        config, reference = self.plan.config, self.environment.problem.reference
-        contexts = len(reference) if isinstance(reference, list | tuple) else config.contexts
-        many_contexts = contexts >= _GPU_CONTEXTS and config.reference in ("known", "kde")
-        large = many_contexts or config.initial + config.steps / 2 >= _GPU_ROWS
+        """``auto`` is a GPU only for a large batch."""
+        studies = len(self.plans) if self.method.parts().batchable else 1
+        large = studies * self._entries >= _GPU_ENTRIES
         return self.device if self.device != "auto" else "cuda" if large and torch.cuda.is_available() else "cpu"
 
 
-def _at_most(n: int, optimizer: Optimizer) -> list[Row]:
-    """Return n experiments, or as many as are left."""
-    try:
-        return optimizer.ask(n)
-    except ExhaustedError as error:
-        return optimizer.ask(error.found) if error.found else []
+@dataclass
+class _Play:
+    """A run that is under way."""
+
+    plan: Run
+    optimizer: Optimizer
+    noise: list[float]
+    contexts: Sequence[Row]
+    waiting: list[Row] = field(default_factory=list)  # experiments that were suggested, and are yet to be run
+    seconds: float = 0.0  # that each of them took to suggest
+    row: Row = field(default_factory=dict)  # the latest one
+    experiments: list[Experiment] = field(default_factory=list)
+    error: Exception | None = None
+
+
+def _going(plays: list[_Play]) -> list[_Play]:
+    return [play for play in plays if play.error is None]
 
 
 def sources_of(modules: Iterable[str]) -> dict[str, str]:

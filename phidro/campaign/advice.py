@@ -8,11 +8,12 @@ from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from phidro.campaign.sheet import Sheet
+from phidro.policy.filling import APART
 from phidro.progress import counted
 from phidro.space import Categorical, Row
 from phidro.study import Optimizer, Recommendation
+from phidro.study.answers import Answers, advised_alone
 from phidro.study.optimizer import UNLIKELY
-from phidro.study.rules import APART
 
 _CHECKED_ALONE = 5  # suspect rows; each takes a search of its own
 
@@ -44,15 +45,17 @@ class Advice:
     def of(cls, optimizer: Optimizer, sheet: Sheet, divergence: str, fixed: Row, **keep: float | None) -> Self:
         """``keep`` has the ``at_least`` and ``at_most`` of ``recommend``."""
         kept, average = next((value for value in keep.values() if value is not None), None), None
-        several = sum(not wish.is_limit for wish in optimizer._knowledge.wishes) > 1 and kept is None
+        several = sum(not each.is_limit for each in optimizer.state().objectives) > 1 and kept is None
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", UNLIKELY)
             choices = optimizer.frontier(fixed=fixed) if several else [optimizer.recommend(fixed=fixed, **keep)]
         if not several and kept is None:
-            decision = optimizer._recommended(0, fixed)
+            decision = advised_alone(optimizer.state().holding(fixed), Answers.best, 0)[0]
             agree = _gap(optimizer, decision, choices[0].parameters) <= APART / 25
             average = choices[0] if agree else optimizer.assess(decision, fixed=fixed)
-        suspicions = _suspicions(optimizer, sheet, fixed, None if several else choices[0], kept is not None)
+        suspicions = _suspicions(
+            optimizer, sheet, fixed, None if several else choices[0], kept is not None, bool(choices[0].suspects)
+        )
         return cls(optimizer, sheet, divergence, fixed, kept, choices, average, suspicions)
 
     @property
@@ -67,7 +70,7 @@ class Advice:
     @property
     def untested(self) -> dict[str, list[Hashable]]:
         """The levels without a result: those of contexts that can have weight, and those of parameters."""
-        rows, untested = self.optimizer._history.finished, dict(self.choices[0].untested)
+        rows, untested = self.optimizer.state().history.finished, dict(self.choices[0].untested)
         for name, kind in self.optimizer.parameters.items():
             tried = {row[name] for row in rows}
             if isinstance(kind, Categorical) and (levels := [level for level in kind.levels if level not in tried]):
@@ -84,8 +87,8 @@ class Advice:
                 "radius": choice.radius if choice.radius < math.inf else None,
             }
 
-        ledger = self.optimizer._history
-        counts = {state: len(getattr(ledger, state)) for state in ("finished", "pending", "failed")}
+        history = self.optimizer.state().history
+        counts = {state: len(getattr(history, state)) for state in ("finished", "pending", "failed")}
         whole = {
             "format": 1,
             "experiments": counts | {"skipped": len(self.sheet.skipped)},
@@ -102,20 +105,18 @@ class Advice:
 
 
 def _suspicions(
-    optimizer: Optimizer, sheet: Sheet, fixed: Row, choice: Recommendation | None, own_radius: bool
+    optimizer: Optimizer, sheet: Sheet, fixed: Row, choice: Recommendation | None, own_radius: bool, suspected: bool
 ) -> list[Suspicion]:
     """Search again without each suspect row, and without all, since two wrong rows can each cover for the other."""
-    with optimizer._knowledge.advised() as (adviser, _):
-        reasons = optimizer._knowledge.suspects(adviser.belief)
+    state = optimizer.state()
+    [reasons] = advised_alone(state, lambda answers: answers.suspects) if suspected else [{}]
     groups, suspicions = [[position] for position in reasons] + [list(reasons)] * (len(reasons) > 1), []
     for group in counted(groups, "Checking suspect rows, step"):
         changes = otherwise = None
         if choice is not None and (len(group) > 1 or len(reasons) <= _CHECKED_ALONE):
-            other = optimizer._fork(
-                [row for position, row in enumerate(optimizer._history.rows) if position not in group]
-            )
-            if all(map(other._history.having, other._history.wanted)):
-                otherwise = other._recommended(choice.radius if own_radius else None, fixed)
+            other = state.fork([row for position, row in enumerate(state.history.rows) if position not in group])
+            if all(other.counts):
+                [otherwise] = advised_alone(other.holding(fixed), Answers.best, choice.radius if own_radius else None)
             changes = otherwise is None or _gap(optimizer, otherwise, choice.parameters) > APART
         its_reasons = reasons[group[0]] if len(group) == 1 else []
         suspicions.append(Suspicion([sheet.numbers[position] for position in group], its_reasons, changes, otherwise))
@@ -123,4 +124,4 @@ def _suspicions(
 
 
 def _gap(optimizer: Optimizer, first: Row, second: Row) -> float:
-    return optimizer._history.decisions.encode([first, second]).diff(dim=0).abs().max().item()
+    return optimizer.state().history.decisions.encode([first, second]).diff(dim=0).abs().max().item()

@@ -8,11 +8,11 @@ import pandas as pd
 
 from phidro.campaign.advice import Advice, Suspicion
 from phidro.campaign.sheet import Sheet
+from phidro.policy.task import Objective
 from phidro.space import Parameter, Real, Row
 from phidro.space.parameters import rounded
 from phidro.study import Forecast, Optimizer, Recommendation
 from phidro.study.optimizer import UNLIKELY
-from phidro.study.outcomes import Wish
 
 Part = str | pd.DataFrame
 _MEETING = "Chance of meeting the limits"
@@ -47,11 +47,11 @@ def sections(advice: Advice) -> list[Section]:
 
 def what_was_read(optimizer: Optimizer, sheet: Sheet) -> list[str]:
     """Return the counts of the rows, and a line for each pending one that looks as if it were not."""
-    ledger = optimizer._history
-    lines = [f"{len(ledger.finished)} finished, {len(ledger.pending)} pending, {len(ledger.failed)} failed."]
+    history = optimizer.state().history
+    lines = [f"{len(history.finished)} finished, {len(history.pending)} pending, {len(history.failed)} failed."]
     if sheet.skipped:
         lines.append(f"{len(sheet.skipped)} skipped for a blank cell: row {_some(sheet.skipped, ', ')}.")
-    for pair in ledger.answered().items():
+    for pair in history.answered().items():
         plan, result = (sheet.numbers[position] for position in pair)
         lines.append(f"row {plan} is pending, but row {result} looks like its result; if it is, delete row {plan}.")
     return lines
@@ -62,7 +62,7 @@ def describe(row: Row, kinds: Mapping[str, Parameter], digits: int = 4) -> str:
     return ", ".join(f"{name} {_value(value, kinds.get(name), digits)}" for name, value in row.items())
 
 
-def label(forecast: Forecast | Wish) -> str:
+def label(forecast: Forecast | Objective) -> str:
     """Return what the value of a goal, a target or a limit is."""
     name, number = forecast.outcome, f"{forecast.number or 0:g}"
     return {
@@ -89,7 +89,7 @@ def _caveats(advice: Advice) -> list[str]:
 
 
 def _legend(advice: Advice) -> str:
-    noise, radius = advice.optimizer._knowledge.noise, advice.choices[0].radius
+    noise, radius = advice.optimizer.state().noise, advice.choices[0].radius
     errors = f", with the errors of {' and '.join(noise.deviations)} in use" if noise else ""
     reach = f"{advice.divergence} radius {radius:.4g}" if radius < math.inf else "any radius"
     return f"Brackets hold 95% intervals. A worst case is the worst mean within {reach} of the reference{errors}."
@@ -103,7 +103,7 @@ def _figures(choice: Recommendation, optimizer: Optimizer, means: bool) -> dict[
         figures[label(each)] = _estimate(each.value, each.interval, _precision(each))
     if any(each.chance is not None for each in choice.forecasts):
         figures[_MEETING] = _chance(choice.probability_feasible)
-    if optimizer._history.failed:
+    if optimizer.state().history.failed:
         figures["Risk of failure"] = f"{choice.failure_risk:.0%}"
     return figures
 
@@ -156,7 +156,7 @@ def _rivals(choice: Recommendation, optimizer: Optimizer) -> list[Part]:
         advice = "What further experiments could add cannot be told until a decision meets the limits."
     else:
         advice = "The results are too few or too alike to tell what further experiments could add. Go on."
-    around = "." if optimizer._knowledge.domain.is_enumerated else ", each with those around it."
+    around = "." if optimizer.state().domain.is_enumerated else ", each with those around it."
     return [f"The leading decisions{around}", pd.DataFrame(rows, columns=columns), advice]
 
 

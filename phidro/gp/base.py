@@ -7,7 +7,6 @@ from functools import cached_property, wraps
 from typing import Any, Protocol, Self, TypeVar
 
 import torch
-from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
 Value = TypeVar("Value")
@@ -71,6 +70,39 @@ class JointSampler(Protocol):
         """
 
 
+class GP(Protocol):
+    """What the loop asks of a posterior in fixed contexts. ``ContextGP`` explains each method.
+
+    x is ``(*batch_shape, B, d_x)``, and every other argument and result has the same leading axes.
+    """
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def block_size(self) -> int: ...
+
+    @property
+    def n_experiments(self) -> int: ...
+
+    @property
+    def unwarped(self) -> tuple["GP", Callable[[Tensor], Tensor]]: ...
+
+    def mean(self, x: Tensor) -> Tensor: ...
+
+    def typical(self, x: Tensor) -> Tensor: ...
+
+    def marginals(self, x: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    def variance_of_average(self, x: Tensor, weights: Tensor) -> Tensor: ...
+
+    def covariance_of_averages(self, x: Tensor, weights: Tensor) -> Tensor: ...
+
+    def shifts(self, x: Tensor, weights: Tensor, decisions: Tensor, contexts: Tensor) -> Tensor: ...
+
+    def sample(self, x: Tensor, normals: Tensor) -> Tensor: ...
+
+
 class ContextGP(ABC):
     """The posterior of f(x, c) in fixed contexts. It never changes, and no gradient flows to the model.
 
@@ -81,6 +113,7 @@ class ContextGP(ABC):
     layout: Layout
     block_size: int  # the number of candidates to pass at once
     n_observations: float  # infinite if the model does not say
+    batch_shape: tuple[int, ...] = ()
     n_outputs = 1
     n_experiments = 512  # how many a look-ahead can afford to score
 
@@ -161,6 +194,28 @@ def constant(compute: Callable[[Any], Value]) -> "cached_property[Value]":
     return cached_property(detached)
 
 
+def cholesky(matrices: Tensor, jitter: float) -> Tensor:
+    """Return Cholesky factors. A matrix that has none gets ever more on its diagonal, and the others stay as they are."""
+    for power in range(9):
+        factors, failed = torch.linalg.cholesky_ex(matrices)
+        if not failed.any():
+            return factors
+        added = (failed > 0).to(matrices)[..., None] * (jitter * 10**power)
+        matrices = matrices + added.expand(matrices.shape[:-1]).diag_embed()
+    raise torch.linalg.LinAlgError("A covariance matrix is far from positive definite, or is not finite.")
+
+
+def farthest_first(contexts: Tensor, count: int) -> Tensor:
+    """Return the positions of some contexts, ``(..., count)``, each as far as can be from those before it."""
+    scaled, chosen = contexts / contexts.std(-2, keepdim=True).clamp(min=1e-30), []
+    nearest = torch.full_like(contexts[..., 0], torch.inf)
+    for _ in range(count):
+        chosen.append(nearest.float().argmax(-1, keepdim=True))  # in float32, so that no rounding breaks a tie
+        distances = (scaled - scaled.take_along_dim(chosen[-1][..., None], -2)).norm(dim=-1)
+        nearest = nearest.minimum(distances).scatter_(-1, chosen[-1], -1)
+    return torch.cat(chosen, -1)
+
+
 def whiten(factor: Tensor, cross: Tensor) -> Tensor:
     """Return cross L^-T. Variances through it keep about twice the digits of those through an inverse covariance."""
     rows = cross.flatten(factor.ndim - 2, -2)  # broadcasting would copy L for each batch
@@ -180,7 +235,7 @@ def next_rows(factor: Tensor, cross: Tensor, within: Tensor, jitter: float = 0.0
     explained = whiten(factor, cross)
     remainder = within - explained @ explained.mT
     remainder.diagonal(dim1=-2, dim2=-1).add_(jitter)
-    return torch.cat([explained, psd_safe_cholesky(remainder, jitter=max(10 * jitter, 1e-8), max_tries=5)], -1)
+    return torch.cat([explained, cholesky(remainder, max(10 * jitter, 1e-8))], -1)
 
 
 def extended(factor: Tensor, rows: Tensor) -> Tensor:

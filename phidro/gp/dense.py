@@ -11,12 +11,12 @@ from botorch.exceptions import UnsupportedError
 from botorch.models.transforms import Log
 from torch import Tensor
 
-from phidro.gp.base import ContextGP, Layout, constant, unwhiten, whiten
+from phidro.gp.base import Layout, constant, unwhiten, whiten
 from phidro.gp.gaussian import GaussianGP
 from phidro.gp.regression import Regression
-from phidro.gp.warp import Warp
+from phidro.gradients import KnownSlopes
 from phidro.kernels import RBF, Factor, kernel_matrix, normals_like, terms_on, value_and_slope
-from phidro.memory import KnownSlopes, block_entries, require_memory
+from phidro.memory import block_entries, require_memory
 
 _FREQUENCIES = 512  # of a path, for each term; each gives a sine and a cosine, so BoTorch's 1,024 features
 # Weights' deviations from their mean go through k_c in float32, at twice the speed, if the contexts are many and the
@@ -49,20 +49,12 @@ class DenseGP(GaussianGP):
     def typical(self, x: Tensor) -> Tensor:
         return self.untransform(self.regression.outcome(self._times(self._normalized(x), self.regression.alpha)))
 
-    @constant
-    def unwarped(self) -> tuple[ContextGP, Callable[[Tensor], Tensor]]:
-        if type(self.regression.warp) is not Warp:
-            return super().unwarped
-        return type(self)(replace(self.regression, warp=None), self.layout), self.regression.warp.outcome
-
     def marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
         regression = self.regression
         mean, explained = self._moments(self._normalized(x), self.regression.alpha)
         mean, variance = regression.outcome(mean), regression.amplitude.square() * (1 - explained)
         if regression.warp is None:
             return mean, variance
-        if type(regression.warp) is Warp:
-            return regression.warp.moments(mean, variance)
         if type(regression.warp) is not Log:
             raise UnsupportedError(f"Under {type(regression.warp).__name__} a mean has no formula; use RobustModel.")
         mean = (mean + variance / 2).exp()

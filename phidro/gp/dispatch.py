@@ -1,10 +1,10 @@
 """Choosing the form of a model's GP, and keeping it for as long as the model stays the same."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from botorch.acquisition.objective import PosteriorTransform, ScalarizedPosteriorTransform
@@ -16,17 +16,30 @@ from gpytorch.likelihoods import GaussianLikelihood
 from torch import Tensor
 from torch.nn import Module
 
-from phidro.gp.base import ContextGP, Layout
+from phidro.gp.base import GP, ContextGP, Layout
 from phidro.gp.combined import Ensemble, Outputs, WeightedSum
 from phidro.gp.dense import DenseGP
 from phidro.gp.generic import GenericGP, observe
 from phidro.gp.perturbed import Perturbed, PerturbedGP, Shifted, ShiftedGP, spreads, unspread
-from phidro.gp.product import LeastOfAlike, ProductGP
+from phidro.gp.product import ProductGP
 from phidro.gp.regression import SINGLE_GPS, Regression, read
 from phidro.kernels import RBF
 
 _CACHE = "_phidro_cache"  # an attribute of the model, so that it lives exactly as long
 _LAYOUTS_KEPT = 3
+
+
+class BatchModel(Model):
+    """Stands for the models of many studies, before a part that takes an axis of studies. Only ``bind`` can read it."""
+
+    num_outputs = 1
+
+    def __init__(self, bind: Callable[[Tensor], GP]) -> None:
+        super().__init__()
+        self.bind = bind
+
+    def posterior(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("The models of a batch of studies have no BoTorch posterior.")
 
 
 def bind(model: Model, layout: Layout, transform: PosteriorTransform | None = None) -> ContextGP:
@@ -35,6 +48,8 @@ def bind(model: Model, layout: Layout, transform: PosteriorTransform | None = No
     The same object comes back until the model, the layout or the transform changes. All layouts of one model share
     its Cholesky factor.
     """
+    if isinstance(model, BatchModel):
+        return model.bind(layout.contexts)  # type: ignore[return-value]
     with torch.inference_mode(False), torch.no_grad():  # an inference tensor could not enter a later gradient
         cache, question = _cache(model), (layout.contexts, *layout.c_dims, len(layout.x_dims), transform)
         for asked, gp in cache.bound:
@@ -46,15 +61,14 @@ def bind(model: Model, layout: Layout, transform: PosteriorTransform | None = No
         return gp
 
 
-def bind_members(regressions: list[Regression], layout: Layout, alike: Sequence[list[int]] = ()) -> ContextGP:
-    """Return the GP of one regression, or the even mixture of several. For ``alike``, see ``LeastOfAlike``."""
+def _bind_members(regressions: list[Regression], layout: Layout) -> ContextGP:
+    """Return the GP of one regression, or the even mixture of several."""
     # An RBF or categorical factor is a product over its columns; a Matérn one must keep to x or to c.
     rough = [set(f.columns) for each in regressions for term in each.terms for f in term.factors if f.smoothness != RBF]
     form: Any = DenseGP if any(each & {*layout.x_dims} and each & {*layout.c_dims} for each in rough) else ProductGP
     if isinstance(layout, Perturbed):
         form = ShiftedGP if isinstance(layout, Shifted) and form is ProductGP else PerturbedGP
-    groups = [group for group in alike if layout.contexts[:, group[0]].any()]
-    forms = [LeastOfAlike(each, layout, groups) if groups else form(each, layout) for each in regressions]
+    forms = [form(each, layout) for each in regressions]
     return forms[0] if len(forms) == 1 else Ensemble(forms)
 
 
@@ -105,7 +119,7 @@ def _dispatch(
         return GenericGP(model, layout, transform)
     else:
         groups = [regressions] if is_ensemble(model) else [[each] for each in regressions]
-        parts = [bind_members(group, layout) for group in groups]
+        parts = [_bind_members(group, layout) for group in groups]
     if transform is None:
         return parts[0] if len(parts) == 1 else Outputs(parts)
     if type(transform) is ScalarizedPosteriorTransform and transform.weights.shape == (model.num_outputs,):

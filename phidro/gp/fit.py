@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import gpytorch
@@ -20,15 +21,16 @@ from gpytorch.mlls import ExactMarginalLogLikelihood
 from gpytorch.priors import LogNormalPrior
 from linear_operator import to_dense
 from linear_operator.utils.cholesky import psd_safe_cholesky
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from phidro.gp.regression import Slot, UnrecognisedError, read_kernel
 from phidro.kernels import kernel_matrix
-from phidro.memory import serial_blas
 
 _LARGEST = 1e8  # bounds a positive hyperparameter, so that a wild line-search step cannot overflow
 _MOST_ROWS = 1000  # more would hardly move the hyperparameters, at a cost that grows with their cube
+_thread_pools = cache(ThreadpoolController)  # finding them takes milliseconds
 
 
 class FitError(ModelFittingError, ValueError):
@@ -93,13 +95,13 @@ def fit_hyperparameters(model: GPyTorchModel) -> None:
     free = parameters_to_vector(parameters).detach().double().cpu().numpy()
     np.log(free, out=free, where=positive)
     # These tolerances leave about 0.001 nats of the log posterior, far below anything that the data can tell apart.
-    assign(units * minimize(loss, free / units, limits / units[:, None], ftol=1e-7, gtol=0.02, maxcor=20)[0])
+    assign(units * _minimize(loss, free / units, limits / units[:, None], ftol=1e-7, gtol=0.02, maxcor=20)[0])
     model.eval()
 
 
-def minimize(loss: Callable, start: np.ndarray, limits: np.ndarray, **options: float) -> tuple[np.ndarray, float]:
+def _minimize(loss: Callable, start: np.ndarray, limits: np.ndarray, **options: float) -> tuple[np.ndarray, float]:
     """Return the hyperparameters that minimise a loss, which gives its gradient too, and that loss."""
-    with serial_blas():
+    with _thread_pools().limit(limits=1, user_api="blas"):  # SciPy's idle threads would compete with torch's
         result = scipy.optimize.minimize(loss, start, jac=True, method="L-BFGS-B", bounds=limits, options=options)
     if not np.isfinite([result.fun, *result.x, *result.jac]).all():
         raise ModelFittingError("The marginal likelihood is not finite.")
@@ -114,10 +116,10 @@ def _negative_log_likelihood(model: SingleTaskGP, inputs: Tensor, targets: Tenso
         with gpytorch.settings.lazily_evaluate_kernels(False):
             covariance = to_dense(model.covar_module(inputs))
     mean = model.mean_module.constant if type(model.mean_module) is ConstantMean else model.mean_module(inputs)
-    return Surprise.apply(covariance, model.likelihood.noise, targets - mean)
+    return _NegativeLogLikelihood.apply(covariance, model.likelihood.noise, targets - mean)
 
 
-class Surprise(torch.autograd.Function):
+class _NegativeLogLikelihood(torch.autograd.Function):
     """-ln N(residual; 0, K + noise) up to a constant. Its gradient in K is (K^-1 - alpha alpha') / 2."""
 
     @staticmethod

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from phidro.gp.base import ContextGP, Draws, Extend, JointSampler, constant, next_rows, no_draws
+from phidro.gp.base import ContextGP, Draws, Extend, JointSampler, constant, farthest_first, next_rows, no_draws
 
 # Of each value's own variance, so that units play no part. Near contexts make the covariance singular, and with
 # less than this, rounding makes the samples too rough in x for a line search.
@@ -149,8 +149,5 @@ def _anchors_first(contexts: Tensor) -> Tensor:
     order = torch.arange(len(contexts), device=contexts.device)
     if len(contexts) <= _ANCHORS:
         return order
-    scaled, nearest = contexts / contexts.std(0).clamp(min=1e-30), torch.full_like(contexts[:, 0], torch.inf)
-    for _ in range(_ANCHORS):
-        anchor = nearest.argmax(keepdim=True, dim=0)
-        nearest = nearest.minimum((scaled - scaled[anchor]).norm(dim=-1)).index_fill_(0, anchor, -1)
-    return (nearest >= 0).int().argsort(stable=True)
+    others = torch.ones_like(order).index_fill_(0, farthest_first(contexts, _ANCHORS), 0)
+    return others.argsort(stable=True)

@@ -11,6 +11,7 @@ from botorch.models.transforms.input import AppendFeatures, ChainedInputTransfor
 from torch import Tensor
 from torch.nn import Module
 
+from phidro.devices import sum_by_index
 from phidro.gp.base import Layout, constant, whiten
 from phidro.gp.dense import DenseGP
 from phidro.gp.product import ProductGP
@@ -140,8 +141,8 @@ class ShiftedGP(PerturbedGP):
 
     def _table(self, weights: Tensor) -> Tensor:
         """``(B, n)`` gives ``(B, K, m)``."""
-        empty = weights.new_zeros(len(weights), len(self.moves) * len(self.inner.contexts))
-        return empty.index_add(1, self.cells, weights).unflatten(1, (len(self.moves), -1))
+        table = sum_by_index(weights, self.cells, len(self.moves) * len(self.inner.contexts))
+        return table.unflatten(1, (len(self.moves), -1))
 
     def _listed(self, values: Tensor) -> Tensor:
         """``(B K, m)`` gives ``(B, n)``."""

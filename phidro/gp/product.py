@@ -1,21 +1,18 @@
 """A kernel that is a sum of products k_x k_c, so that the contexts are paid for once and not for each candidate."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
 import torch
-from linear_operator.utils.cholesky import psd_safe_cholesky
 from torch import Tensor
 
-from phidro.gp.base import JointSampler, Layout, constant, unwhiten, whiten
+from phidro.gp.base import JointSampler, cholesky, constant, unwhiten, whiten
 from phidro.gp.dense import ROUNDING, DenseGP
 from phidro.gp.gaussian import BLOCK, JITTER, CholeskySampler
 from phidro.gp.matheron import MatheronSampler
-from phidro.gp.regression import Regression
-from phidro.kernels import RBF, correlations, kernel_matrix, pivoted_cholesky
+from phidro.kernels import RBF, correlations, pivoted_cholesky
 from phidro.memory import block_entries, require_memory
 
 _MAX_RANK = 256
@@ -39,8 +36,6 @@ class ProductGP(DenseGP):
     A candidate then costs r N² + n r² in place of n N².
     """
 
-    _most_at_once: float = 2 * BLOCK  # contexts
-
     @constant
     def sampler(self) -> JointSampler:
         bases = self._bases(_MAX_SAMPLED_RANK)
@@ -48,17 +43,15 @@ class ProductGP(DenseGP):
 
     def sample(self, x: Tensor, normals: Tensor) -> Tensor:
         """The prior covariance of the contexts is the same for every candidate, so all are drawn at once."""
-        if len(self.contexts) > self._most_at_once:
+        if len(self.contexts) > 2 * BLOCK:
             return super().sample(x, normals)
         regression, in_c = self.regression, self._whole_context_kernel
         cross = reduce(torch.add, map(torch.mul, self._decision_kernel(self._normalized(x)).split(1, 1), in_c))
         whitened = whiten(regression.factor, cross)
         covariance = torch.baddbmm(self._context_covariance, whitened, whitened.mT, alpha=-1)
         covariance.diagonal(dim1=-2, dim2=-1).mul_(1 + JITTER).add_(ROUNDING)
-        g = (cross @ regression.alpha)[:, None] + normals.double() @ psd_safe_cholesky(
-            covariance, jitter=1e-12, max_tries=8
-        ).mT
-        return self.untransform(regression.outcome(g + self._offsets(len(normals))))
+        g = (cross @ regression.alpha)[:, None] + normals.double() @ cholesky(covariance, 1e-12).mT
+        return self.untransform(regression.outcome(g))
 
     @property
     def n_experiments(self) -> int:  # type: ignore[override]
@@ -92,9 +85,6 @@ class ProductGP(DenseGP):
         """Return each term's k_x towards k decisions, ``(B, T, k)``, and its weights' k_c towards j contexts."""
         in_c = [weights @ each for each in self._covariances(self.contexts, contexts)]
         return torch.stack([*correlations(self.in_x, x, decisions)], 1), torch.stack(in_c, 1)
-
-    def _offsets(self, n_samples: int) -> Tensor | float:
-        return 0.0
 
     def _block_size(self, entries: int) -> int:
         return max(entries // max(len(self.contexts), len(self.in_x) * self.n_observations), 8)
@@ -187,39 +177,3 @@ class ProductGP(DenseGP):
         if len(basis) * basis.numel() > 16 * block_entries(basis.device):
             return None
         return (basis[:, None, :] * basis).flatten(0, 1)
-
-
-class LeastOfAlike(ProductGP):
-    """In its samples, one level that no row has stands for the least outcome among several such levels.
-
-    Each group lists the context columns of the levels of one input, and the contexts have only the first. Such levels
-    share a part of f, and each adds an independent part of its own that no row says anything about.
-    """
-
-    _most_at_once = math.inf
-
-    def __init__(self, regression: Regression, layout: Layout, groups: list[list[int]]) -> None:
-        super().__init__(regression, layout)
-        self.groups, self._drawn = [], torch.empty(0)
-        for first, second, *others in groups:
-            [places] = self.contexts[:, first].nonzero(as_tuple=True)
-            ours, twins = self.contexts[places], self.contexts[places]
-            twins[:, [first, second]] = twins[:, [second, first]]
-            own = kernel_matrix(self.in_c, ours, ours) - kernel_matrix(self.in_c, ours, twins)
-            self._context_covariance[places[:, None], places] -= own
-            variances, axes = torch.linalg.eigh(own)
-            kept = variances > 1e-6 * variances[-1]
-            self.groups.append((places, (axes[:, kept] * variances[kept].sqrt()).T.float(), 2 + len(others)))
-
-    def _offsets(self, n_samples: int) -> Tensor:
-        if len(self._drawn) != n_samples:
-            self._drawn, generator = self.contexts.new_zeros(n_samples, len(self.contexts)), torch.Generator()
-            generator.manual_seed(hash(self.regression.amplitude.item()) % 2**32)  # members must draw differently
-            for places, root, count in self.groups:
-                pool = (
-                    torch.randn(8 * count, len(root), generator=generator, dtype=root.dtype, device="cpu").to(root)
-                    @ root
-                )
-                picks = torch.randint(len(pool), (n_samples, count), generator=generator, device="cpu").to(places)
-                self._drawn[:, places] = torch.stack([pool[its].amin(0) for its in picks]).double()
-        return self._drawn

@@ -1,78 +1,113 @@
-"""A monotone transform of the outcome under which it is nearer to a GP with even noise."""
+"""A monotone transform of the outcome under which it is nearer to a GP with even noise.
+
+With t the outcome's share of its observed range, and w a tenth, the GP is that of
+
+    g = t + w (a asinh(t / w) + b asinh((t - 1) / w)),  standardised.
+
+A large strength a suits many outcomes near a floor, as with failed reactions, and b a ceiling. Neither is a limit: both
+tails stay linear.
+"""
 
 from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from botorch.models.transforms.outcome import OutcomeTransform
 from torch import Tensor
 
-_REACH = 0.1  # of the range of the outcomes: how near an end they count as piled up
-_NODES = 4096
-_TABULATED = 8.0  # standard deviations of the warped outcome; beyond them the inverse is a line
+from phidro.devices import Constant
+
+_WIDTH = 0.1  # of the range of the outcomes: how near an end they count as piled up
+_SEGMENTS = 1024
+_TABULATED = 8.0  # standard deviations of g; beyond them the inverse is a line
+
+
+def _basis(t: Tensor) -> Tensor:
+    """Return the three functions of t that g is a sum of, ``(..., 3)``."""
+    return torch.stack([t, _WIDTH * (t / _WIDTH).asinh(), _WIDTH * ((t - 1) / _WIDTH).asinh()], -1)
+
+
+def _basis_slopes(t: Tensor) -> Tensor:
+    return (1 + (torch.stack([0 * t, t, t - 1], -1) / _WIDTH).square()).rsqrt()
+
+
+_GRID = Constant(np.linspace(-_TABULATED, _TABULATED, _SEGMENTS + 1))
+_SHARES = Constant(_basis(torch.from_numpy(0.5 + np.sinh(np.linspace(-7, 7, 2 * _SEGMENTS)) / 4)).T)
+
+
+class Warp(NamedTuple):
+    """The warps of G sets of standardised outcomes. Their coefficients are (1, a, b), ``(G, 3, 1)``."""
+
+    low: Tensor  # (G, 1), the least outcome
+    span: Tensor  # (G, 1), their range
+    centre: Tensor  # (G, 1, 3), the mean of the basis over the outcomes
+    gram: Tensor  # (G, 3, 3), its covariance
+
+    @classmethod
+    def of(cls, outcomes: Tensor) -> Self:
+        """``outcomes`` is ``(G, N)``. If they are all equal, any warp leaves them at 0."""
+        low, high = outcomes.aminmax(dim=-1, keepdim=True)
+        span = (high - low).where(high > low, 1.0)
+        basis = _basis((outcomes - low) / span)
+        centre = basis.mean(1, keepdim=True)
+        gram = (basis - centre).mT @ (basis - centre) / outcomes.shape[-1]
+        return cls(low, span, centre, gram.where((high > low)[..., None], 1.0))
+
+    def basis(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the centred basis at outcomes ``(G, k)``, and its slopes in them, each ``(G, k, 3)``."""
+        t = (y - self.low) / self.span
+        return _basis(t) - self.centre, _basis_slopes(t) / self.span[..., None]
+
+    def standardised(self, coefficients: Tensor) -> Tensor:
+        """Return coefficients scaled so that g has variance 1."""
+        return coefficients * (coefficients.mT @ self.gram @ coefficients).rsqrt()
+
+    def inverse(self, coefficients: Tensor, noise: Tensor) -> "InverseWarp":
+        """Return the outcome that is expected at each g, on average over a normal noise of variance ``(G, 1)``.
+
+        No data say how the warp goes on above the best outcome. There it is never steeper than the outcome's standard
+        deviation for each one of g, so that it does not magnify a GP's overshoot into a promise.
+        """
+        shares, grid = _SHARES.on(noise.device), _GRID.on(noise.device).expand(len(noise), -1)
+        coefficients, high = self.standardised(coefficients), self.low + self.span
+        known = (coefficients.mT @ shares - self.centre @ coefficients)[:, 0]
+        after = torch.searchsorted(known, grid.contiguous()).clamp_(1, known.shape[-1] - 1)
+        left, right = known.gather(1, after - 1), known.gather(1, after)
+        t = shares[0].take(after - 1).lerp(shares[0].take(after), ((grid - left) / (right - left)).clamp_(0, 1))
+        y, slope = torch.addcmul(self.low, self.span, t), (self.basis(high)[1] @ coefficients)[:, 0].clamp(max=1)
+        exact = InverseWarp.through(y.minimum(torch.addcmul(high, slope, y - high)))
+        nodes, weights = _normal_quadrature(5).on(noise.device)
+        return InverseWarp.through(weights @ exact(grid[:, None] + noise.sqrt()[..., None] * nodes[:, None]))
 
 
 @dataclass(frozen=True, eq=False)
-class Stretch:
-    """g is y + w (a asinh((y - low) / w) + b asinh((y - high) / w)), standardised.
+class InverseWarp:
+    """For each of G GPs, a piecewise linear function from g to the outcome."""
 
-    ``low`` and ``high`` are the least and the greatest outcome, and w is a tenth of their distance. A large a suits
-    many outcomes near a floor, as with failed reactions, and b a ceiling. Neither is a limit: both tails stay linear.
-    """
+    intercepts: Tensor  # (G, segments)
+    slopes: Tensor
 
-    outcomes: Tensor  # (N,), all those observed, which are not all equal
-    strengths: Tensor  # (a, b)
+    @classmethod
+    def through(cls, values: Tensor) -> Self:
+        """Return the functions that have these values at evenly spaced g."""
+        slopes = values.diff() * (_SEGMENTS / 2 / _TABULATED)
+        return cls(torch.addcmul(values[:, :-1], slopes, _GRID.on(values.device)[:-1], value=-1), slopes)
 
-    def __call__(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        """Return g and dg / dy."""
-        low, high = self.outcomes.aminmax()
-        width = _REACH * (high - low)
-        both = torch.cat([self.outcomes, y])
-        offsets = (both[:, None] - torch.stack([low, high])) / width
-        known, g = (both + width * offsets.asinh() @ self.strengths).tensor_split([len(self.outcomes)])
-        slope = 1 + (1 + offsets[len(known) :].square()).rsqrt() @ self.strengths
-        spread = known.std(correction=0)
-        return (g - known.mean()) / spread, slope / spread
-
-
-class Warp(OutcomeTransform):
-    """Turns g into the outcome that is expected there, on average over a normal noise in g.
-
-    No data say how the warp goes on above the best outcome. There it is never steeper than the outcome's standard
-    deviation for each one of g, so that it does not magnify a GP's overshoot into a promise.
-    """
-
-    def __init__(self, stretch: Stretch, noise: Tensor) -> None:
-        super().__init__()
-        self.stretch, (low, high) = stretch, stretch.outcomes.aminmax()
-        y = (low + high) / 2 + (high - low) * torch.linspace(-7, 7, 4 * _NODES, dtype=low.dtype).to(low).sinh() / 4
-        grid = torch.linspace(-_TABULATED, _TABULATED, _NODES + 1, dtype=torch.float64, device="cpu").numpy()
-        nodes, weights = _normal_quadrature(9)
-        noisy = grid + noise.sqrt().item() * nodes[:, None]
-        g, slope = stretch(y)[0], stretch(high[None])[1].clamp(max=1)
-        y = y.minimum(high + slope * (y - high))
-        self.table = y.new_tensor(weights @ np.interp(noisy, g.cpu().numpy(), y.cpu().numpy()))
-        self.rises = self.table.diff()
-
-    def forward(self, Y: Tensor, Yvar: None = None, X: None = None) -> tuple[Tensor, None]:
-        return self.stretch(Y.flatten())[0].view(Y.shape), None
-
-    def untransform(self, Y: Tensor, Yvar: None = None, X: None = None) -> tuple[Tensor, None]:
-        return self.outcome(Y), None
-
-    def outcome(self, g: Tensor) -> Tensor:
-        """Return the outcome that is expected at values of g."""
-        position = (g + _TABULATED) * (_NODES / 2 / _TABULATED)
-        index = position.detach().long().clamp_(0, _NODES - 1)
-        return torch.addcmul(self.table.take(index), position - index, self.rises.take(index))
+    def __call__(self, g: Tensor) -> Tensor:
+        """``(G, ...)`` gives the same shape."""
+        flat = g.flatten(1)
+        segment = (flat.detach() * (_SEGMENTS / 2 / _TABULATED)).add_(_SEGMENTS / 2).long().clamp_(0, _SEGMENTS - 1)
+        return self.intercepts.gather(1, segment).addcmul_(self.slopes.gather(1, segment), flat).view(g.shape)
 
     def moments(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mean and variance of the outcome where g is normal."""
-        nodes, weights = map(mean.new_tensor, _normal_quadrature(15))
-        values = self.outcome(mean[..., None] + variance.clamp(min=1e-300).sqrt()[..., None] * nodes)
-        return values @ weights, (values - (values @ weights)[..., None]).square() @ weights
+        nodes, weights = _normal_quadrature(15).on(mean.device)
+        values = self(mean[..., None] + variance.clamp(min=1e-300).sqrt()[..., None] * nodes)
+        return (expected := values @ weights), (values - expected[..., None]).square() @ weights
 
 
-def _normal_quadrature(n: int) -> tuple[np.ndarray, np.ndarray]:
+@cache
+def _normal_quadrature(n: int) -> Constant:
     nodes, weights = np.polynomial.hermite_e.hermegauss(n)
-    return nodes, weights / weights.sum()
+    return Constant(np.stack([nodes, weights / weights.sum()]))

@@ -13,7 +13,6 @@ from botorch.posteriors import Posterior
 from botorch.sampling import MCSampler
 from botorch.sampling.get_sampler import GetSampler
 from botorch.sampling.normal import NormalMCSampler
-from botorch.utils.sampling import draw_sobol_normal_samples
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.checkpoint import checkpoint
@@ -22,11 +21,11 @@ from phidro.ambiguity import AmbiguitySet
 from phidro.gp import JointSampler, Layout, Snapshot
 from phidro.gp.base import Draws, Extend
 from phidro.memory import block_entries, require_memory
+from phidro.seeding import standard_normals
 
 _MOMENT_SAMPLES = 512
 _SAMPLES_AT_ONCE = 32  # at least, so that a pass over a Cholesky factor serves several
 _GRAPH_KEPT = 2**26  # entries; larger graphs are recomputed block by block in the backward pass
-_SOBOL_WIDTH = 512  # beyond this, drawing Sobol points takes about as long as using them
 
 
 @dataclass(frozen=True)
@@ -243,23 +242,6 @@ def _leaves(tensor: Tensor) -> list[GradientEdge]:
 @GetSampler.register(RobustPosterior)
 def _default_sampler(posterior: RobustPosterior, sample_shape: torch.Size, *, seed: int | None = None) -> MCSampler:
     return WideNormalSampler(sample_shape, seed)
-
-
-def standard_normals(n_samples: int, width: int, seed: int, device: torch.device) -> Tensor:
-    """Return ``(n_samples, width)``: Sobol points if they are narrow, else pairs of random ones with opposite signs.
-
-    They are the same on every device, and in float32, which is several times faster to draw and random enough.
-    """
-    require_memory(n_samples * width, f"A table of {n_samples:,} x {width:,} base samples", device)
-    with torch.device("cpu"):
-        if width <= _SOBOL_WIDTH:
-            return draw_sobol_normal_samples(width, n_samples, dtype=torch.float64, seed=seed).to(device, torch.float32)
-        normals = torch.empty(n_samples, width, dtype=torch.float32)
-        generator = torch.Generator().manual_seed(seed)
-        for block in normals.split(64):  # which stays in the cache
-            block[::2] = torch.randn(block[::2].shape, dtype=torch.float32, generator=generator)
-            torch.neg(block[:-1:2], out=block[1::2])
-    return normals.to(device)
 
 
 class WideNormalSampler(NormalMCSampler):

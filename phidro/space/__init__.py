@@ -2,9 +2,10 @@
 
 from phidro.space.ascent import Region, Score
 from phidro.space.constraints import ConstrainedDomain, LinearConstraint
-from phidro.space.domain import Domain, distinct
+from phidro.space.domain import Domain
 from phidro.space.encoding import Space
-from phidro.space.equipment import Equipment, Table
 from phidro.space.parameters import Categorical, Integer, Numeric, Ordinal, Parameter, Real, Row
+from phidro.space.search import Search
+from phidro.space.search_space import SearchSpace, Table
 
 __all__ = ["Categorical", "Integer", "LinearConstraint", "Ordinal", "Real"]

@@ -1,141 +1,104 @@
-"""Scores of decisions, and their ascent from many starts at once."""
+"""Scores of decisions, and their ascent from many starts in many studies at once."""
 
 from collections.abc import Callable
-from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
-from queue import SimpleQueue
 
-import numpy as np
 import torch
-from scipy import optimize
 from torch import Tensor
 
-from phidro.memory import serial_blas, value_and_gradient
+from phidro.gradients import value_and_gradient
 
-Loss = Callable[[np.ndarray], tuple[float, np.ndarray]]
+Function = Callable[[Tensor], Tensor]
 
-_TRIALS = 8  # of a line search; one that needs more has met a jump in the score, as under cvar
+_NUDGE = 1e-6  # a move along the gradient whose projection shows which part of it the limits allow
+_CHECK_EVERY = 4  # steps; asking whether all have settled makes the host wait for the device
 
 
 @dataclass(frozen=True)
 class Region:
-    """Where ascents may go, in coordinates in which all the limits are linear.
+    """Where ascents may go. Coordinates are ``(S, B, k)``.
 
     Attributes:
-        units: ``(B, d)``, the size of a large move of each start in each column; 0 holds it as it is.
-        bounds: ``(2, d)``.
-        limits: Linear constraints, as a matrix, ``(k, d)``, and the least and the greatest value of each row.
-        place: Turns coordinates, ``(B, d)``, into the points that are scored.
-        tolerance: The gain, in standard deviations of the outcome, below which a step is the last.
+        project: Returns the nearest coordinates that are allowed.
+        place: Turns coordinates into the points that are scored.
+        holds: Returns whether a projection has succeeded, if it can fail.
         steps: The most steps.
+        first_step: Its length.
+        tolerance: The length below which a step is a start's last. At 0 nothing is read from the device.
     """
 
-    units: np.ndarray
-    bounds: np.ndarray
-    limits: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
-    place: Callable[[Tensor], Tensor] = torch.clone
-    tolerance: float = 2e-7
-    steps: int = 100
+    project: Function
+    place: Function
+    holds: Function | None
+    steps: int
+    first_step: float = 0.02
+    tolerance: float = 1e-5
 
-    def maximize(self, function: Callable[[Tensor], Tensor], starts: Tensor) -> Tensor:
-        """Return a local maximum of a function of coordinates from each start, by L-BFGS-B or, under limits, SLSQP."""
+    def maximize(self, function: Function, starts: Tensor) -> Tensor:
+        """Return a local maximum of a function of coordinates from each start, by projected BFGS.
 
-        def losses(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            values, gradients = value_and_gradient(function, torch.from_numpy(points).to(starts))
-            return -values.double().cpu().numpy(), -gradients.double().cpu().numpy()
+        Every start tries one point a step, and moves there if it is better. A point that is worse still teaches the
+        curvature. Across a kink or a limit that curvature is huge, so the next steps run along it.
+        """
+        x, identity = starts, torch.eye(starts.shape[-1], dtype=starts.dtype, device=starts.device)
+        value, slope = self._evaluate(function, x)
+        inverse = identity * (self.first_step / _norm(slope))[..., None]
+        length, going = torch.ones_like(value), torch.ones_like(value, dtype=torch.bool)
+        for step in range(1, self.steps + 1):
+            move = length * (inverse @ slope[..., None])[..., 0]
+            trial = self.project(x + move / _norm(move).clamp(min=1))
+            new_value, new_slope = self._evaluate(function, trial)
+            moved, turned = trial - x, slope - new_slope
+            rise, bend = (moved * slope).sum(-1, keepdim=True), (moved * turned).sum(-1, keepdim=True)
+            better, curved = going & (new_value > value), (bend > 0.1 * rise.abs()) & new_value.isfinite()
+            scaled = moved / bend.where(curved, torch.inf)
+            left = identity - scaled[..., None] * turned[..., None, :]
+            inverse = left @ inverse @ left.mT + scaled[..., None] * moved[..., None, :]
+            shorter = length * torch.where(curved, 0.7, 0.25)
+            length = torch.where(better, torch.where(curved, 1.0, 4 * length), shorter)
+            x, value, slope = trial.where(better, x), new_value.where(better, value), new_slope.where(better, slope)
+            going &= (_norm(move) > self.tolerance) | (better & ~curved)
+            if self.tolerance and step % _CHECK_EVERY == 0 and not going.any():
+                break
+        return x
 
-        pairs = zip(starts.double().cpu().numpy(), self.units, strict=True)
-        with serial_blas():
-            found = _in_step([partial(self._descend, start, units) for start, units in pairs], losses)
-        return torch.from_numpy(np.stack(found)).to(starts)
-
-    def _descend(self, start: np.ndarray, units: np.ndarray, loss: Loss) -> np.ndarray:
-        free, constraints = units > 0, []
-        if not free.any():
-            return start
-        if self.limits is not None:
-            matrix, lower, upper = self.limits
-            rates, sums = (matrix * units)[:, free], matrix @ start
-            groups = (lower == upper) & rates.any(-1), (lower != upper) & rates.any(-1)  # SLSQP wants them apart
-            lower, upper = lower - sums, upper - sums
-            constraints = [optimize.LinearConstraint(rates[at], lower[at], upper[at]) for at in groups if at.any()]
-
-        def moved(move: np.ndarray) -> np.ndarray:
-            point = start.copy()
-            point[free] += units[free] * move
-            return point.clip(*self.bounds)
-
-        def loss_of_move(move: np.ndarray) -> tuple[float, np.ndarray]:
-            value, gradient = loss(moved(move))
-            return value, (gradient * units)[free]
-
-        found = optimize.minimize(
-            loss_of_move,
-            np.zeros(free.sum()),
-            jac=True,
-            method="SLSQP" if constraints else "L-BFGS-B",
-            bounds=optimize.Bounds(*(self.bounds - start)[:, free] / units[free]),
-            constraints=constraints,
-            options={"maxiter": self.steps, "ftol": self.tolerance}
-            | ({} if constraints else {"maxfun": 2 * self.steps, "maxls": _TRIALS}),
-        )
-        point = moved(found.x)
-        for bound in self.bounds:  # adding a move can miss a bound by a rounding
-            point = np.where(abs(point - bound) < 1e-13, bound, point)
-        return point
+    def _evaluate(self, function: Function, x: Tensor) -> tuple[Tensor, Tensor]:
+        value, gradient = value_and_gradient(function, x)
+        value, gradient = value.nan_to_num(-torch.inf, None, -torch.inf), gradient.nan_to_num(0, 0, 0)
+        scale = _NUDGE / _norm(gradient)
+        slope = (self.project(torch.addcmul(x, scale, gradient)) - x) / scale
+        return (value if self.holds is None else value.where(self.holds(x), -torch.inf))[..., None], slope
 
 
 class Score:
-    """A function to maximise over decisions, which takes ``batch x 1 x d_x`` as in BoTorch."""
+    """A function to maximise over the decisions of each study: ``(S, B, d_x)`` gives ``(S, B)``.
 
-    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
-        self.function = function
+    A search spends ``rounds`` on random neighbours, and then up to ``steps`` on the gradient.
+    """
 
-    def __call__(self, X: Tensor) -> Tensor:
-        return self.function(X)
+    rounds, steps = 5, 0
+
+    def __init__(self, function: Function, block_size: int, steps: int = 0) -> None:
+        self.function, self.block_size, self.steps = function, block_size, steps
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.shape[1] <= self.block_size:
+            return self.function(x)
+        return torch.cat([self.function(block) for block in x.tensor_split(-(-x.shape[1] // self.block_size), 1)], 1)
 
     @torch.no_grad()
-    def at(self, points: Tensor) -> Tensor:
-        """Return the scores of ``(B, d_x)``, with NaN as the worst."""
-        return self(points[:, None, :]).nan_to_num(-torch.inf)
+    def at(self, x: Tensor) -> Tensor:
+        """Return the scores without a gradient, and with NaN as the worst."""
+        return self(x).nan_to_num(-torch.inf)
+
+    def through(self, function: Function) -> "Score":
+        """Return another function that is worth the same effort."""
+        return Score(function, self.block_size, self.steps)
 
     def ascend(self, starts: Tensor, region: Region) -> Tensor:
         """Return better coordinates for each start. A subclass may know a better way than the plain gradient."""
-        return region.maximize(lambda coordinates: self(region.place(coordinates)[:, None, :]), starts)
+        return region.maximize(lambda coordinates: self(region.place(coordinates)), starts)
 
 
-def _in_step(
-    searches: list[Callable[[Loss], np.ndarray]], losses: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
-) -> list[np.ndarray]:
-    """Run searches that each call a loss, and answer one call of each with a single call of ``losses``.
-
-    SciPy has no public way to pause an optimiser, so each waits in a thread of its own. All losses are computed in the
-    caller's thread, and in the same order on every run.
-    """
-    questions: SimpleQueue[tuple[int, np.ndarray | None]] = SimpleQueue()
-    answers: list[SimpleQueue[tuple[float, np.ndarray] | None]] = [SimpleQueue() for _ in searches]
-
-    def loss(index: int, point: np.ndarray) -> tuple[float, np.ndarray]:
-        questions.put((index, point))
-        if (answer := answers[index].get()) is None:
-            raise CancelledError
-        return answer
-
-    def run(index: int) -> np.ndarray:
-        try:
-            return searches[index](partial(loss, index))
-        finally:
-            questions.put((index, None))
-
-    with ThreadPoolExecutor(len(searches)) as pool:
-        try:
-            results, running = pool.map(run, range(len(searches))), len(searches)
-            while asked := {i: p for i, p in sorted(questions.get() for _ in range(running)) if p is not None}:
-                for index, *answer in zip(asked, *losses(np.stack([*asked.values()])), strict=True):
-                    answers[index].put(tuple(answer))
-                running = len(asked)
-        finally:
-            for waiting in answers:  # after an error, no search may be left waiting
-                waiting.put(None)
-    return list(results)
+def _norm(vectors: Tensor) -> Tensor:
+    return vectors.norm(dim=-1, keepdim=True).clamp(min=1e-100)

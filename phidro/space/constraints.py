@@ -1,20 +1,21 @@
-"""Linear constraints on parameters, and the search within them."""
+"""Linear constraints on parameters, and the decisions that satisfy them."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
-import scipy.optimize
+import scipy
 import torch
 from torch import Tensor
 
-from phidro.space.ascent import Region, Score
+from phidro.devices import Constant
 from phidro.space.domain import SIFTED, Domain, Forbidden, cycled
 from phidro.space.encoding import Space
 from phidro.space.parameters import Numeric, Ordinal, Row, as_number, rounded
-from phidro.space.polytope import Polytope
+from phidro.space.polytope import TOLERANCE, Polytope
 
+_PASSES = 6  # of a projection; each settles every column and constraint that the last one found at its limit
 _MORE_DIGITS = 6  # that are tried for a decision whose rounding breaks a constraint
 
 
@@ -73,16 +74,23 @@ class ConstrainedDomain(Domain):
         offsets = np.where([kind.log for kind in kinds], low / (high - low), 0)
         ladders = {i: kind.grid()[:, 0].numpy() for i, kind in enumerate(kinds) if isinstance(kind, Ordinal)}
         self._polytope = Polytope(weights * (high - low) / sizes[:, None], lower, upper, steps, offsets, ladders)
+        matrix, *inner = self._polytope.inner_limits
+        self.is_narrowed, self._matrix = True, Constant(matrix @ np.eye(space.width)[self._columns])
+        self._limits, self._inner_limits = Constant(np.stack([lower, upper])), Constant(np.stack(inner))
+        self._real = Constant(np.isin(range(space.width), space.real_columns).astype(float))
         if self.is_enumerated:
-            possible = len(self.every) > 0
+            possible = len(self.every.on(torch.device("cpu"))) > 0
         else:
             possible = len(numeric) > 0 and self._polytope.member_near(np.full(len(numeric), 0.5)) is not None
         if not (possible or self.holds(space.sample(SIFTED, 0)).any()):
             raise ValueError("No values within the parameters' ranges satisfy all the constraints.")
 
     def holds(self, points: Tensor) -> Tensor:
-        shares = self._as_shares(points)[..., self._columns].cpu().numpy()
-        return super().holds(points) & torch.as_tensor(self._polytope.holds(shares), device=points.device)
+        sums, (lower, upper) = (
+            self._as_shares(points) @ self._matrix.on(points.device).T,
+            self._limits.on(points.device),
+        )
+        return super().holds(points) & ((lower - TOLERANCE <= sums) & (sums <= upper + TOLERANCE)).all(-1)
 
     def decode(self, point: Tensor) -> Row:
         """Round each real value up or down so that the constraints still hold, with more digits only if need be."""
@@ -111,9 +119,11 @@ class ConstrainedDomain(Domain):
         walked = self._as_points(shares)
         return cycled(torch.cat([sifted, walked[self.holds(walked)]]), n)
 
-    def nearest(self, points: Tensor) -> Tensor:
-        mended = points if self.is_enumerated else self._as_points(self._mended(self._as_shares(points.clamp(0, 1))))
-        return super().nearest(mended)
+    def project(self, points: Tensor, real_only: bool = False) -> Tensor:
+        """Move all the numbers onto the constraints, round the steps, and let the real columns make up for that."""
+        if self._ladders and not real_only:
+            points = super().project(self._onto_constraints(points, self.movable.on(points.device)))
+        return self._onto_constraints(points, self._real.on(points.device)) if self.space.real_columns else points
 
     def _sums(self, row: Row, order: int = 1) -> np.ndarray:
         terms = ([weight * row[name] for name, weight in each.coefficients.items()] for each in self._constraints)
@@ -150,29 +160,26 @@ class ConstrainedDomain(Domain):
         found = down | {n: float(up[n] if its > 0.5 else down[n]) for n, its in zip(units, raised, strict=True)}
         return found if self._is_met(found) else None
 
-    def _ascend(self, score: Score, points: Tensor) -> Tensor:
-        """Ascend in all the numeric columns, round the integers, and ascend again with these held."""
-        if not self._columns:
-            return points
-        shares, units = self._as_shares(points), np.zeros(points.shape)
-        units[:, self._columns] = 1
-        for column, ratio in self._logs.items():  # a log scale needs small moves near its lower end
-            units[:, column] = ratio * (shares[:, column].cpu().numpy() + 1 / math.expm1(ratio))
-        matrix, lower, upper = self._polytope.inner_limits
-        limits = matrix @ np.eye(self.space.width)[self._columns], lower, upper
-        region = Region(units, self.box, limits, self._as_points)
-        shares = self._mended(score.ascend(shares, region))
-        if self._polytope.steps.any():
-            units[:, self.space.discrete_columns] = 0
-            shares = self._mended(score.ascend(shares, region))
-        ascended = self._as_points(shares)
-        return ascended.where((self.holds(ascended) & (score.at(ascended) > score.at(points)))[:, None], points)
+    def _onto_constraints(self, points: Tensor, free: Tensor) -> Tensor:
+        """Make the least move of the free columns that mends the broken constraints, a few times over.
 
-    def _mended(self, shares: Tensor) -> Tensor:
-        """Move each row to a near member of the polytope, where there is one."""
-        shares = shares.clone()
-        shares[:, self._columns] = shares.new_tensor(self._polytope.mended(shares[:, self._columns].cpu().numpy()))
-        return shares
+        A constraint that was broken stays on its limit from then on, and so does a column that left its range.
+        """
+        matrix, limits = self._matrix.on(points.device), self._inner_limits.on(points.device)
+        shares, give = self._as_shares(points), free.expand_as(points).clone()
+        for column, ratio in self._logs.items():  # a log scale needs small moves near its lower end
+            give[..., column] *= (ratio * (shares[..., column] + 1 / math.expm1(ratio))).square()
+        binding = limits[0] == limits[1]
+        for _ in range(_PASSES):
+            sums = shares @ matrix.T
+            shortfall = sums.clamp(*limits) - sums
+            binding = binding | (shortfall != 0)
+            rates = matrix * give[..., None, :] * binding[..., None]
+            system = rates @ (matrix * binding[..., None]).mT
+            system.diagonal(dim1=-2, dim2=-1).mul_(1 + 1e-12).add_(1e-100)
+            shares = shares + (torch.linalg.solve_ex(system, shortfall).result[..., None] * rates).sum(-2)
+            give, shares = give * ((shares >= 0) & (shares <= 1)), shares.clamp(0, 1)
+        return self._as_points(shares).where(free > 0, points)
 
     def _as_shares(self, points: Tensor) -> Tensor:
         shares = points.clone()

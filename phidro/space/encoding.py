@@ -28,8 +28,8 @@ class Space:
         self.spans = {name: slice(*edges[i : i + 2]) for i, name in enumerate(parameters)}
         self.width = edges[-1] or 1
         self.size = math.prod(parameter.size for parameter in parameters.values())
-        continuous = [self.spans[name].start for name, each in parameters.items() if each.size == math.inf]
-        self.discrete_columns = [column for column in range(self.width) if column not in continuous]
+        self.real_columns = [self.spans[name].start for name, each in parameters.items() if each.size == math.inf]
+        self.discrete_columns = [column for column in range(self.width) if column not in self.real_columns]
 
     def check(self, row: Mapping[str, Any]) -> Row:
         """Return this space's part of a row, in plain form, or say which value is wrong."""
@@ -94,6 +94,8 @@ class Space:
 
     def snap(self, points: Tensor) -> Tensor:
         """Return the nearest points of the space."""
+        if not self.discrete_columns:
+            return points.clamp(0, 1)
         return torch.cat([kind.snap(points[..., self.spans[name]]) for name, kind in self.parameters.items()], -1)
 
     def from_unit(self, uniform: Tensor) -> Tensor:

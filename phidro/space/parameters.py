@@ -12,6 +12,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from phidro.devices import Constant
+
 Row = dict[str, Any]
 
 _LARGEST = 1e100  # the model squares these numbers
@@ -92,7 +94,7 @@ class Numeric:
 
     def alternatives(self, columns: Tensor) -> Tensor:
         """Return encoded values worth trying in place of these, ``(..., 1)``: 1, 2, 4, ... steps away."""
-        steps = columns.new_tensor([2**power for power in range(int(self.size).bit_length())])
+        steps = 2 ** torch.arange(int(self.size).bit_length(), dtype=columns.dtype, device=columns.device)
         return self._shares((self._index(columns) + torch.cat([-steps, steps])).clamp(0, self.size - 1))[..., None]
 
     @property
@@ -220,14 +222,15 @@ class Ordinal(Numeric):
         return self.levels[index]
 
     def _index(self, shares: Tensor) -> Tensor:
-        return torch.bucketize(shares.contiguous(), ((self._ladder[1:] + self._ladder[:-1]) / 2).to(shares)).to(shares)
+        ladder = self._ladder.on(shares.device)
+        return torch.bucketize(shares.contiguous(), (ladder[1:] + ladder[:-1]) / 2).to(shares)
 
     def _shares(self, index: Tensor) -> Tensor:
-        return self._ladder.to(index)[index.long()]
+        return self._ladder.on(index.device)[index.long()]
 
     @cached_property
-    def _ladder(self) -> Tensor:
-        return torch.tensor([self.encode(level)[0] for level in self.levels], dtype=torch.float64, device="cpu")
+    def _ladder(self) -> Constant:
+        return Constant(np.array([self.encode(level)[0] for level in self.levels], dtype=float))
 
 
 @dataclass(frozen=True, init=False)
@@ -290,7 +293,11 @@ class Categorical:
         return torch.from_numpy(np.c_[np.eye(self.size), self.features])
 
     def alternatives(self, columns: Tensor) -> Tensor:
-        return self.grid().to(columns)
+        return self._grid.on(columns.device)
+
+    @cached_property
+    def _grid(self) -> Constant:
+        return Constant(self.grid())
 
     @cached_property
     def _rows(self) -> dict[Hashable, Any]:
@@ -346,13 +353,17 @@ class Held:
         return self.grid().expand(len(uniform), -1)
 
     def snap(self, columns: Tensor) -> Tensor:
-        return self.grid()[0].to(columns).expand_as(columns)
+        return self.alternatives(columns)[0].expand_as(columns)
 
     def grid(self) -> Tensor:
         return torch.tensor(np.array([self.encode(self.value)]), dtype=torch.float64)
 
     def alternatives(self, columns: Tensor) -> Tensor:
-        return self.grid().to(columns)
+        return self._grid.on(columns.device)
+
+    @cached_property
+    def _grid(self) -> Constant:
+        return Constant(self.grid())
 
 
 def allowed(kind: Parameter, value: Any) -> Any:

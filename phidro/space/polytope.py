@@ -5,12 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import scipy.linalg
-import scipy.optimize
-from scipy.optimize import Bounds, milp
-from scipy.sparse.csgraph import connected_components
+import scipy
 
-_TOLERANCE = 1e-12  # rounding alone; each row of the matrix has absolute sum 1
+TOLERANCE = 1e-12  # rounding alone; each row of the matrix has absolute sum 1
 _MARGIN = 1e-10  # an ascent stays this far inside an inequality, which then holds whatever the order of a sum
 _SWEEPS = 24
 _ROUNDINGS = 16  # tries for each point that needs whole steps, since rounding spoils most
@@ -33,7 +30,7 @@ class Polytope:
     def holds(self, points: np.ndarray) -> np.ndarray:
         """Return whether the constraints hold at each point, ``(..., k)``."""
         sums = points @ self.matrix.T
-        return ((self.lower - _TOLERANCE <= sums) & (sums <= self.upper + _TOLERANCE)).all(-1)
+        return ((self.lower - TOLERANCE <= sums) & (sums <= self.upper + TOLERANCE)).all(-1)
 
     def member_near(self, point: np.ndarray) -> np.ndarray | None:
         """Return a member near the point, if there is any. Rounding is tried first, since a solve takes 10 ms."""
@@ -41,10 +38,10 @@ class Polytope:
             return rounded
         k, scale = len(point), self.steps.clip(min=1)
         shares, identity = np.diag(1 / scale), np.eye(k)
-        solution = milp(  # in (s * scale, |s - point|)
+        solution = scipy.optimize.milp(  # in (s * scale, |s - point|)
             np.r_[np.zeros(k), np.ones(k)],
             integrality=np.r_[(self.steps > 0) & ~np.isin(range(k), [*self.ladders]), np.zeros(k)],
-            bounds=Bounds(0, np.r_[scale, np.ones(k)]),
+            bounds=scipy.optimize.Bounds(0, np.r_[scale, np.ones(k)]),
             constraints=[
                 scipy.optimize.LinearConstraint(np.c_[self.matrix / scale, 0 * self.matrix], self.lower, self.upper),
                 scipy.optimize.LinearConstraint(np.c_[shares, identity], lb=point),
@@ -86,7 +83,7 @@ class Polytope:
     def _walk(self, points: np.ndarray, free: np.ndarray, last: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """Return where a walk in the free columns takes each point. ``last`` are the uniform numbers of its end."""
         m, widths = len(self.matrix), np.ptp(self._corners, axis=0)
-        widths *= (widths > _TOLERANCE) & np.r_[free, np.ones(m, dtype=bool)]
+        widths *= (widths > TOLERANCE) & np.r_[free, np.ones(m, dtype=bool)]
         walk = Walk(np.c_[self.matrix, -np.eye(m)], self._limits, widths, np.r_[self.offsets, np.zeros(m)], random)
         last = np.r_[last.T, random.random((m, len(points)))]
         return walk.run(self._with_sums(points).T.copy(), last)[:-m].T
@@ -96,7 +93,11 @@ class Polytope:
         """The points at which each column and each sum is least and greatest, whole steps aside, with their sums."""
         limits = scipy.optimize.LinearConstraint(self.matrix, self.lower, self.upper)
         costs = [sign * cost for cost in [*np.eye(len(self.steps)), *self.matrix] for sign in (1, -1)]
-        return self._with_sums(np.array([milp(cost, bounds=Bounds(0, 1), constraints=limits).x for cost in costs]))
+        return self._with_sums(
+            np.array(
+                [scipy.optimize.milp(cost, bounds=scipy.optimize.Bounds(0, 1), constraints=limits).x for cost in costs]
+            )
+        )
 
     @property
     def _limits(self) -> np.ndarray:
@@ -173,7 +174,7 @@ class Walk:
         """The sets of log-scale values that inequalities among such values alone bind together."""
         named = (self.system != 0) & (self.widths > 0)
         links = named[(named & ~self._logs).sum(-1) == 1] & self._logs  # the one other value is the row's sum
-        labels = connected_components(links.T @ links)[1]
+        labels = scipy.sparse.csgraph.connected_components(links.T @ links)[1]
         return [np.flatnonzero(labels == label) for label in np.flatnonzero(np.bincount(labels) > 1)]
 
     def _directions(self, preference: np.ndarray) -> dict[int, np.ndarray]:
@@ -183,7 +184,7 @@ class Walk:
         dependent, drawn = np.split(free[scipy.linalg.qr(scaled, mode="r", pivoting=True)[1]], [self._rank])
         directions = np.eye(len(self.widths))[drawn]
         directions[:, dependent] = -np.linalg.lstsq(self.system[:, dependent], self.system[:, drawn], rcond=None)[0].T
-        return dict(zip(drawn, directions * (abs(directions) > _TOLERANCE / 100), strict=True))
+        return dict(zip(drawn, directions * (abs(directions) > TOLERANCE / 100), strict=True))
 
     def _rescale(self, values: np.ndarray, group: np.ndarray) -> None:
         """Multiply a group's levels by one factor, where the limits allow it.
@@ -196,7 +197,7 @@ class Walk:
         change[group] = levels * np.expm1(least + self.random.random(len(least)) * (most - least))
         change -= give[:, None] * np.linalg.pinv(self.system * give) @ self.system @ change
         moved = (values + change).clip(*self.limits[..., None])
-        allowed = (abs(self.system @ (moved - values)) <= _TOLERANCE / 100).all(0)
+        allowed = (abs(self.system @ (moved - values)) <= TOLERANCE / 100).all(0)
         values[:, allowed] = moved[:, allowed]
 
     def _slide(self, values: np.ndarray, direction: np.ndarray, uniform: np.ndarray) -> None:

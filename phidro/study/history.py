@@ -1,19 +1,20 @@
 """The experiments of a study: finished, pending and failed."""
 
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from itertools import islice
-from typing import Any
+from operator import is_
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import torch
-from scipy.optimize import linear_sum_assignment
-from torch import Tensor
+import scipy
 
+from phidro.policy.filling import ROUNDING
 from phidro.space import Row, Space
 from phidro.space.parameters import Categorical, Integer, Parameter, Real, as_number, is_blank
 
@@ -21,16 +22,18 @@ Rows = pd.DataFrame | Iterable[Mapping[str, Any]] | Mapping[str, Any]
 
 FAILED = "failed"
 MAX_ROWS = 5_000  # an exact GP takes minutes here, and its cost grows with the cube
-ROUNDING = 0.01  # a real value within this share of its range from a planned one is that value, rounded
 
 
-class Ledger:
+class History:
     """Rows in the order told. Each outcome is a number, ``FAILED`` or ``None``.
 
     Only the ``wanted`` outcomes, those with a goal or a limit, decide a row's state: it has failed if any has, is
     otherwise finished if any is a number, and is pending if not. Numbers count in failed rows too, and only a row with
     one is sure to have every context. Those of a pending row are part of the plan if they are ``chosen``, and otherwise
     a forecast.
+
+    ``encoded`` has a line for each row: its point, its wanted outcomes, and a code that rows with equal outcomes share.
+    Whatever is not a number is NaN there.
     """
 
     def __init__(
@@ -39,7 +42,14 @@ class Ledger:
         self.decisions, self.contexts, self.outcomes, self.wanted = decisions, contexts, list(outcomes), list(wanted)
         self.kinds = decisions.parameters | contexts.parameters
         self.planned = self.kinds if chosen else decisions.parameters
-        self.rows: list[Row] = []
+        self.width = decisions.width + contexts.width
+        self.rows, self.states, self.encoded = list[Row](), list[str](), np.empty((0, self.width + len(wanted) + 1))
+
+    def with_rows(self, rows: list[Row]) -> Self:
+        """Return a history of other rows, which are already checked."""
+        other = copy.copy(self)
+        other._keep(rows)
+        return other
 
     def state(self, row: Row) -> str:
         values = [row[name] for name in self.wanted]
@@ -47,26 +57,36 @@ class Ledger:
 
     @property
     def finished(self) -> list[Row]:
-        return [row for row in self.rows if self.state(row) == "finished"]
+        return self._in("finished")
 
     @property
     def pending(self) -> list[Row]:
-        return [row for row in self.rows if self.state(row) == "pending"]
+        return self._in("pending")
 
     @property
     def failed(self) -> list[Row]:
-        return [row for row in self.rows if self.state(row) == FAILED]
+        return self._in(FAILED)
 
     @property
     def ended(self) -> list[Row]:
         """The finished rows and the failed ones."""
-        return [row for row in self.rows if self.state(row) != "pending"]
+        return self._in("finished", FAILED)
 
-    @property
-    def awaiting(self) -> list[Row]:
-        """The finished rows that lack an outcome which no later row has either, as when an assay is still out."""
+    def positions(self, state: str) -> list[int]:
+        """Return those of the rows in a state."""
+        return [position for position, its in enumerate(self.states) if its == state]
+
+    def awaiting(self) -> list[int]:
+        """Return the finished rows that lack an outcome which no later row has either, as when an assay is still out."""
+        if len(self.wanted) == 1:
+            return []
         latest = min(max(self.having(name), default=-1) for name in self.wanted)
-        return [row for row in self.rows[latest + 1 :] if self.state(row) == "finished"]
+        return [position for position in self.positions("finished") if position > latest]
+
+    def measured(self, outcome: str) -> tuple[np.ndarray, np.ndarray]:
+        """Return the points of the rows that have a number for a wanted outcome, and those numbers."""
+        numbers = self.encoded[:, self.width + self.wanted.index(outcome)]
+        return self.encoded[known := ~np.isnan(numbers), : self.width], numbers[known]
 
     def having(self, outcome: str) -> dict[int, Row]:
         """Return the rows that have a number for an outcome, by their positions."""
@@ -74,6 +94,8 @@ class Ledger:
 
     def is_flat(self, outcome: str) -> bool:
         """Return whether an outcome is constant, or so within each context, and says nothing about the decision."""
+        if len(set(numbers := self.measured(outcome)[1].tolist())) > max(len(numbers) // 2, 1):
+            return False
         rows, by_context = self.having(outcome).values(), defaultdict(set)
         for row in rows:
             by_context[tuple(map(row.get, self.contexts.parameters))].add(row[outcome])
@@ -89,14 +111,6 @@ class Ledger:
                 untested[name] = [level for level in kind.levels if level in missing]
         return untested
 
-    def points(self, rows: list[Row]) -> Tensor:
-        """Return rows that have every context as the model sees them."""
-        return torch.cat([self.decisions.encode(rows), self.contexts.encode(rows)], -1)
-
-    def encoded_context(self, row: Row) -> Tensor | None:
-        """Return a row's context as the model sees it, if it is known."""
-        return self.contexts.encode([row])[0] if self.contexts.covers(row) else None
-
     def add(self, told: Rows) -> None:
         """Record all of the rows or, if one is wrong, none. Results settle the pending rows of earlier calls only."""
         new = []
@@ -106,13 +120,15 @@ class Ledger:
             except ValueError as error:
                 raise ValueError(f"Row {label}: {error}. Nothing was recorded.") from None
         rows = self._completed(new)
-        settled = self._matches(rows, lambda plan, result: (plan < len(self.rows)) & (result >= len(self.rows)))
+        settled, known = {}, len(self.rows)
+        if "pending" in self.states:
+            settled = self._matches(rows, lambda plan, result: (plan < known) & (result >= known))
         if len(rows) - len(settled) > MAX_ROWS:
             raise ValueError(f"A study holds at most {MAX_ROWS:,} rows, for an exact GP. Nothing was recorded.")
         for result, plan in settled.items():
             noted = {name: rows[plan][name] for name in self.outcomes if rows[result][name] is None}
             rows[plan] = {name: rows[plan][name] for name in self.planned if name in rows[plan]} | rows[result] | noted
-        self.rows = [row for position, row in enumerate(rows) if position not in settled]
+        self._keep([row for position, row in enumerate(rows) if position not in settled] if settled else rows)
 
     def answered(self) -> dict[int, int]:
         """Return the position of each pending row that a result further down matches, and that of the result."""
@@ -128,6 +144,24 @@ class Ledger:
             values = [math.nan if row[name] is None else row[name] for row in self.rows]
             columns[name] = pd.Series(values, dtype=object if FAILED in values else float)
         return pd.DataFrame(columns)
+
+    def _keep(self, rows: list[Row]) -> None:
+        """Take these rows. Those that are the first ones already are not encoded again."""
+        kept = next((i for i, same in enumerate(map(is_, rows, self.rows)) if not same), min(len(rows), len(self.rows)))
+        lines = np.array([self._line(row) for row in rows[kept:]]).reshape(-1, self.encoded.shape[1])
+        self.rows, self.states = rows, self.states[:kept] + list(map(self.state, rows[kept:]))
+        self.encoded = np.concatenate([self.encoded[:kept], lines])
+
+    def _line(self, row: Row) -> np.ndarray:
+        parts = [
+            kind.encode(row[name]) if name in row else [math.nan] * kind.width for name, kind in self.kinds.items()
+        ]
+        numbers = [row[name] if isinstance(row[name], float) else math.nan for name in self.wanted]
+        code = hash(repr([row[name] for name in self.outcomes])) % 2**52
+        return np.concatenate([*parts, [] if self.contexts.parameters else [0.0], numbers, [code]])
+
+    def _in(self, *states: str) -> list[Row]:
+        return [row for row, state in zip(self.rows, self.states, strict=True) if state in states]
 
     def _labelled(self, told: Rows) -> Iterator[tuple[Any, Mapping[str, Any]]]:
         if not isinstance(told, pd.DataFrame):
@@ -159,7 +193,7 @@ class Ledger:
     def _completed(self, new: list[Row]) -> list[Row]:
         """Return the rows with the new ones. One that repeats a finished row and fills a gap in it takes its place."""
         rows, partial = list(self.rows), defaultdict(list)
-        for position, row in enumerate(rows):
+        for position, row in enumerate(rows) if len(self.outcomes) > 1 else ():
             if None in map(row.get, self.outcomes) and self.state(row) == "finished":
                 partial[tuple(map(row.get, self.kinds))].append(position)
         for row in new:
@@ -191,7 +225,7 @@ class Ledger:
             else:
                 surprises += gap
         costs = (gaps > 0) + (surprises + gaps / 10) / len(self.kinds) + 1e-12 * plans[:, None]
-        pairs = zip(*linear_sum_assignment(np.where(matched, costs, 3 * len(rows))), strict=True)
+        pairs = zip(*scipy.optimize.linear_sum_assignment(np.where(matched, costs, 3 * len(rows))), strict=True)
         return {int(results[j]): int(plans[i]) for i, j in pairs if matched[i, j]}
 
 

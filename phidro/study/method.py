@@ -1,67 +1,69 @@
-"""The replaceable parts of the loop, and their defaults."""
+"""The replaceable parts of the loop, and their defaults. BoTorch loads only once a part needs it."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
-from botorch.acquisition import AcquisitionFunction
-from botorch.models import SingleTaskGP
-from botorch.models.model import Model
-from gpytorch.constraints import GreaterThan, Interval
-from gpytorch.kernels import RBFKernel, ScaleKernel
-from gpytorch.likelihoods import GaussianLikelihood
-from gpytorch.priors import LogNormalPrior
 from torch import Tensor
 
-from phidro.acquisition import RobustAverageConfidenceBound
+from phidro import gp
 from phidro.ambiguity import AmbiguitySet
-from phidro.gp import Layout, bind, fit_hyperparameters
+from phidro.batches import batchable, is_batchable
+from phidro.policy.guided import AcquisitionPolicy, GuidedPolicy, default_policy
+from phidro.policy.task import Task
+from phidro.surrogate.base import Surrogate
+from phidro.surrogate.default import DefaultSurrogate
+from phidro.surrogate.models import Models
+
+if TYPE_CHECKING:
+    from botorch.acquisition import AcquisitionFunction
+    from botorch.models.model import Model
+
+RAW_SAMPLES, NUM_RESTARTS = 96, 3
 
 
-def default_gp(inputs: Tensor, outcomes: Tensor, d_x: int) -> Model:
-    """An RBF GP with one lengthscale per column, for a method that has a fit of its own.
+def default_gp(inputs: Tensor, outcomes: Tensor, d_x: int) -> "Model":
+    """The GP of a method that has a fit of its own."""
+    from phidro.surrogate.adapter import rbf_gp
 
-    Unlike in BoTorch's default, the output scale is learned and the noise may be small, because near an optimum
-    outcomes differ by far less than their overall spread. The lengthscale prior has BoTorch's mode but is narrower:
-    under the wide one, a few points can pass an input off as irrelevant, and the search then never varies it again.
-    """
-    d = inputs.shape[-1]
-    mode, spread = 0.2 * math.sqrt(d), 0.75
-    kernel = ScaleKernel(
-        RBFKernel(
-            ard_num_dims=d,
-            lengthscale_prior=LogNormalPrior(math.log(mode) + spread**2, spread),
-            lengthscale_constraint=GreaterThan(0.025, transform=None, initial_value=mode),
-        ),
-        outputscale_prior=LogNormalPrior(1.0, 1.0),
-        # At most 1e10 times the noise, so that the covariance stays positive definite in float64.
-        outputscale_constraint=Interval(1e-2, 1e4, transform=None, initial_value=1.0),
-    )
-    least_noise = GreaterThan(1e-6, transform=None, initial_value=1e-2)
-    likelihood = GaussianLikelihood(noise_prior=LogNormalPrior(-2.0, 2.0), noise_constraint=least_noise)
-    return SingleTaskGP(inputs, outcomes, likelihood=likelihood, covar_module=kernel, outcome_transform=None)
+    return rbf_gp(inputs, outcomes, d_x)
 
 
-def default_acquisition(model: Model, ball: AmbiguitySet) -> AcquisitionFunction:
+def default_fit(model: "Model") -> None:
+    """The fit of a method that has a model of its own."""
+    gp.fit_hyperparameters(model)
+
+
+@batchable
+def default_acquisition(model: "Model", ball: AmbiguitySet) -> "AcquisitionFunction":
     """The bound on the average. It is no alias, so that a method that names the class never looks ahead."""
+    from phidro.acquisition import RobustAverageConfidenceBound
+
     return RobustAverageConfidenceBound(model, ball)
 
 
+@batchable
 def same_ball(ball: AmbiguitySet, n_observations: int) -> AmbiguitySet:
     """The adversary that the user asked for."""
     return ball
 
 
-def most_uncertain(model: Model, ball: AmbiguitySet, x: Tensor) -> Tensor:
+@batchable
+def most_uncertain(model: "Model", ball: AmbiguitySet, x: Tensor) -> Tensor:
     """Prefer the context in which the outcome at x is least known."""
-    return bind(model, Layout.of(x, ball.contexts)).marginals(x[None])[1][0]
+    return gp.bind(model, gp.Layout.of(x, ball.contexts)).marginals(x[..., None, :])[1][..., 0, :]
 
 
-def by_chance(model: Model | None, ball: AmbiguitySet, x: Tensor) -> Tensor:
-    """Draw the context from the reference distribution, with the CPU's generator on every device."""
-    return ball.weights / torch.empty_like(ball.weights, device="cpu").exponential_().to(ball.weights)
+class Parts(NamedTuple):
+    """What a method builds, and what these parts can do. The loop asks nothing else about them."""
+
+    surrogate: Surrogate
+    policy: Callable[[Task, Models, bool], GuidedPolicy] | None  # its last argument says whether contexts are chosen
+    batchable: bool  # whether they take many studies at once
+    any_objectives: bool  # whether they know of limits, targets, several goals and errors in x
+    keeps_contexts: bool  # whether the adversary has the contexts of the study's ball, and reaches no others
+    levels_alike: bool  # whether one level of a context that no row has can stand for all the others
 
 
 @dataclass(frozen=True)
@@ -79,30 +81,41 @@ class Method:
         acquisition: ``(model, set)`` gives the function whose maximum is the next x. ``None`` draws x at random.
             Unless you replace it or ``context``, the loop also looks ahead when it picks contexts.
         context: ``(model, ball, x)`` gives a score per context. If the optimizer picks contexts, it takes the best.
+            ``None`` draws one from the reference.
         criterion: ``(model, set)`` gives the function whose maximum is recommended. By default the decision with the
             best ``Recommendation.value`` is.
         raw_samples: How many quasi-random candidates a search scores.
         num_restarts: How many of them it improves by local search.
     """
 
-    model: Callable[[Tensor, Tensor, int], Model] = default_gp
-    fit: Callable[[Model], object] = fit_hyperparameters
+    model: "Callable[[Tensor, Tensor, int], Model] | DefaultSurrogate" = default_gp
+    fit: "Callable[[Model], object]" = default_fit
     ambiguity: Callable[[Any, int], AmbiguitySet] = same_ball
-    acquisition: Callable[[Model, AmbiguitySet], AcquisitionFunction] | None = default_acquisition
-    context: Callable[[Model, Any, Tensor], Tensor] = most_uncertain
-    criterion: Callable[[Model, AmbiguitySet], AcquisitionFunction] | None = None
-    raw_samples: int = 512
-    num_restarts: int = 8
+    acquisition: "Callable[[Model, AmbiguitySet], AcquisitionFunction] | None" = default_acquisition
+    context: "Callable[[Model, Any, Tensor], Tensor] | None" = most_uncertain
+    criterion: "Callable[[Model, AmbiguitySet], AcquisitionFunction] | None" = None
+    raw_samples: int = RAW_SAMPLES
+    num_restarts: int = NUM_RESTARTS
 
-    @property
-    def _has_default_model(self) -> bool:
-        return self.model is default_gp and self.fit is fit_hyperparameters
+    def parts(self) -> Parts:
+        """Build the surrogate and the policy."""
+        surrogate: Surrogate
+        if isinstance(self.model, DefaultSurrogate):
+            surrogate = self.model
+        elif (self.model, self.fit) == (default_gp, default_fit):
+            surrogate = DefaultSurrogate()
+        else:
+            from phidro.surrogate.adapter import BoTorchSurrogate
 
-    @property
-    def _has_default_rule(self) -> bool:
-        return self.acquisition is default_acquisition and self.context is most_uncertain
-
-    @property
-    def _sees_untried_levels_alike(self) -> bool:
-        """Whether one level of a context that no row has can stand for all the others."""
-        return self.model is default_gp and self.ambiguity is same_ball
+            surrogate = BoTorchSurrogate(self.model, self.fit)
+        own_rule = (self.acquisition, self.context) != (default_acquisition, most_uncertain)
+        policy: Any = partial(AcquisitionPolicy.of, acquisition=self.acquisition, context=self.context)
+        others = self.ambiguity, self.acquisition, self.context, self.criterion
+        return Parts(
+            surrogate=surrogate,
+            policy=None if self.acquisition is None else policy if own_rule else default_policy,
+            batchable=surrogate.batchable and all(map(is_batchable, others)),
+            any_objectives=(self.acquisition is None or not own_rule) and self.criterion is None,
+            keeps_contexts=self.ambiguity is same_ball,
+            levels_alike=self.ambiguity is same_ball and self.model is default_gp,
+        )

@@ -1,6 +1,5 @@
 """Settings that are exact in an experiment, but off by a normal error in later use."""
 
-import math
 from collections.abc import Mapping
 
 import torch
@@ -8,7 +7,6 @@ from torch import Tensor
 from torch.distributions import Normal
 
 from phidro.ambiguity import AmbiguitySet, PhiBall, WassersteinBall
-from phidro.gp import Layout, Shifted
 from phidro.space import Numeric, Row, Space
 from phidro.space.parameters import as_number
 
@@ -20,7 +18,7 @@ class InputNoise:
     """The adversary reweighs pairs of a context and an error, whose columns follow those of the context."""
 
     def __init__(self, deviations: Mapping[str, float], space: Space) -> None:
-        self.deviations, shares = dict[str, float](), []
+        self.deviations, self._width, shares = dict[str, float](), space.width, []
         for name, deviation in deviations.items():
             kind = space.parameters.get(name)
             if not isinstance(kind, Numeric) or kind.log:
@@ -55,14 +53,10 @@ class InputNoise:
         errors = [{error_name(name): deviation * z for (name, deviation), z in its} for its in pairs]
         return [context | error for context in contexts for error in errors]
 
-    def layout(self, plain: Layout, contexts: Tensor) -> Layout:
-        """Return the layout for the contexts of a widened ball."""
-        return Shifted(contexts, plain.x_dims, plain.c_dims, plain.example, self.columns)
-
-    def around(self, x: Tensor) -> Tensor:
-        """Return a decision, and then settings that it may turn into."""
-        errors = self._errors(math.inf)[0].to(x) * self._shares.to(x)
-        return torch.cat([x[None], x.repeat(len(errors), 1).index_add(1, x.new_tensor(self.columns).long(), errors)])
+    def moves(self, n_contexts: float) -> Tensor:
+        """Return the errors that go with so many contexts as moves of an encoded decision, ``(K, d_x)``."""
+        errors = self._errors(n_contexts)[0] * self._shares
+        return errors @ torch.eye(self._width, dtype=errors.dtype)[self.columns]
 
     def _errors(self, n_contexts: float) -> tuple[Tensor, Tensor]:
         """Return errors in standard deviations, and their weights. A grid is all but exact for smooth outcomes."""

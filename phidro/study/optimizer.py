@@ -1,37 +1,36 @@
 """The ask/tell loop."""
 
-import copy
 import math
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, Self
+from typing import Any
 
 import pandas as pd
 import torch
-from torch.distributions import Distribution
 
-from phidro.ambiguity import Ball, CoverDistribution, as_distance, as_radius_rule
+from phidro.ambiguity import CoverDistribution, as_distance, as_radius_rule
 from phidro.ambiguity.radius import RadiusRule, check_rule
+from phidro.decision import Recommendation, Sweep
+from phidro.devices import usable
 from phidro.divergences import Divergence
-from phidro.memory import usable
+from phidro.policy.task import Objective
 from phidro.progress import counted, stage
-from phidro.space import Equipment, LinearConstraint, Parameter, Row, Space, Table
+from phidro.space import LinearConstraint, Parameter, Row, SearchSpace, Space, Table
 from phidro.space.parameters import as_number
-from phidro.study.guided import Bounded, Guided, LookAhead
-from phidro.study.history import Ledger, Rows
-from phidro.study.knowledge import Knowledge
-from phidro.study.method import Method
+from phidro.study.answers import Answers, advised, advised_alone
+from phidro.study.history import History, Rows
+from phidro.study.lockstep import answered
+from phidro.study.method import Method, Parts
 from phidro.study.noise import InputNoise, error_name
-from phidro.study.outcomes import Outcome, as_outcomes, wanted_of, wishes_of
-from phidro.study.recommendation import Recommendation, Sweep
+from phidro.study.outcomes import Outcome, as_outcomes, objectives_of, wanted_of
 from phidro.study.reference import GivenReference, ObservedReference, Reference
-from phidro.study.rules import Rule, SpaceFilling, Tallies, Unfinished, fill_batch, finished_cells
+from phidro.study.state import StudyState
+from phidro.study.suggestions import suggestions
+from phidro.surrogate.prior import prior_of
 
 Fixed = Mapping[str, Any] | None
 UNLIKELY = "No decision is likely to meet the limits"
-MAX_BATCH = 500
 
 
 class Optimizer:
@@ -106,31 +105,37 @@ class Optimizer:
                 "choose_context=True needs a reference list or distribution: contexts that the optimizer picked say "
                 "nothing about those that occur in use."
             )
-        _check_method(method, outcomes, bool(input_noise))
+        _check_parts(parts := method.parts(), outcomes, bool(input_noise))
         decisions, space = Space(parameters), Space(contexts)
-        equipment, rule = Equipment(decisions, constraints, forbidden, candidates), as_radius_rule(radius)
+        search_space, rule = SearchSpace(decisions, constraints, forbidden, candidates), as_radius_rule(radius)
         check_rule(rule, distance := as_distance(divergence))
         if observed and isinstance(rule, CoverDistribution) and space.size == math.inf:
             raise ValueError(
                 "No ball around observed values of a Real context can cover its distribution; use radius='decay:2.71', "
                 "'value:LEVEL' or a constant."
             )
-        self._choose_context = choose_context and bool(contexts)
-        self._history = Ledger(decisions, space, list(outcomes), wanted_of(outcomes), self._choose_context)
-        self._knowledge = Knowledge(
-            ledger=self._history,
+        chosen, device = choose_context and bool(contexts), usable(device)
+        noise = InputNoise(input_noise, decisions) if input_noise else None
+        shared = search_space, space.parameters, outcomes, distance, chosen, input_noise, refit_every, device
+        self._state = StudyState(
+            history=History(decisions, space, list(outcomes), wanted_of(outcomes), chosen),
             outcomes=outcomes,
-            equipment=equipment,
+            objectives=objectives_of(outcomes),
+            search_space=search_space,
             reference=Reference(reference, space, max(n_contexts // (4 if input_noise else 1), 1), int(seed)),
+            chooses_contexts=chosen,
             divergence=distance,
             rule=rule,
-            noise=InputNoise(input_noise, decisions) if input_noise else None,
+            noise=noise,
             method=method,
+            parts=parts,
+            prior=prior_of(decisions, space, input_noise or ()),
             n_initial=n_initial,
             refit_every=refit_every,
             seed=int(seed),
-            device=usable(device),
-            domain=equipment.domain({}),
+            device=device,
+            domain=search_space.domain({}),
+            description=repr(shared),
         )
         if not (observed and contexts):
             _ = self.radius  # a rule that does not suit the reference says so before any experiment is run
@@ -138,37 +143,41 @@ class Optimizer:
     @property
     def history(self) -> pd.DataFrame:
         """A copy of the rows told so far. With the settings it is the whole state: tell it to a new optimizer."""
-        return self._history.table()
+        return self._state.history.table()
 
     @property
     def outcome(self) -> str:
         """The name of the measured result or, of several, that of the first goal."""
-        return self._knowledge.wishes[0].outcome
+        return self._state.objectives[0].outcome
 
     @property
     def outcomes(self) -> dict[str, Outcome]:
         """Every outcome, by name."""
-        return dict(self._knowledge.outcomes)
+        return dict(self._state.outcomes)
 
     @property
     def maximize(self) -> bool:
         """Whether a large ``value`` is good."""
-        return self._knowledge.wishes[0].kind == "maximize"
+        return self._state.objectives[0].kind == "maximize"
 
     @property
     def parameters(self) -> dict[str, Parameter]:
         """The kind of each parameter, by name."""
-        return dict(self._history.decisions.parameters)
+        return dict(self._state.history.decisions.parameters)
 
     @property
     def contexts(self) -> dict[str, Parameter]:
         """The kind of each context, by name."""
-        return dict(self._history.contexts.parameters)
+        return dict(self._state.history.contexts.parameters)
 
     @property
     def radius(self) -> float:
         """The radius as of now, which a rule may change as rows arrive."""
-        return self._knowledge.ball(spare=0)[0].radius
+        return self._state.contexts(spare=0, listed=False).ball.radius
+
+    def state(self) -> StudyState:
+        """Return the settings and the rows, as plots, campaigns and the runner read them."""
+        return self._state
 
     def tell(self, rows: Rows) -> None:
         """Add experiments, as dicts or a DataFrame, with every parameter, every context and the outcome.
@@ -179,7 +188,7 @@ class Optimizer:
         Of several outcomes, a row may lack some; tell the whole row again to add them. If any row is wrong, none is
         kept.
         """
-        self._history.add(rows)
+        self._state.history.add(rows)
 
     def ask(self, n: int = 1, fixed: Fixed = None) -> list[Row]:
         """Return n experiments to run next: their parameters, and their contexts if these are chosen or fixed.
@@ -187,30 +196,7 @@ class Optimizer:
         Asking changes nothing. Tell the experiments that you start as pending, and later suggestions allow for them.
         ``fixed`` has values for parameters that are to be held, and for contexts that are known beforehand.
         """
-        if not (isinstance(n, Integral) and 1 <= n <= MAX_BATCH):
-            raise ValueError(f"n must be a whole number from 1 to {MAX_BATCH}, got {n!r}.")
-        knowledge, history, chosen = self._knowledge.holding(fixed), self._history, self._choose_context
-        with knowledge.seeded(history.rows):
-            method, wishes, ball, contexts = knowledge.method, knowledge.wishes, None, []
-            initial = knowledge.is_initial
-            at_random = not initial and method.acquisition is None
-            unfinished = Unfinished.among(history, knowledge.device)
-            if chosen or not (initial or at_random):
-                spare = (n if chosen else 1) if method._sees_untried_levels_alike else None
-                ball, reference = knowledge.ball(None, spare, history.rows)
-                contexts = self._printable(reference.rows, knowledge) if chosen else reference.rows
-            if at_random:
-                rule: Rule = SpaceFilling(knowledge.domain.random(16 * n + 256), ball, None)
-            elif initial or ball is None or knowledge.is_flat:
-                rule = self._space_filling(knowledge, n, ball, contexts, initial)  # a flat model would visit the edges
-            else:
-                plain = len(wishes) == 1 and wishes[0].kind != "target"
-                kind = Guided if not method._has_default_rule else LookAhead if chosen and plain else Bounded
-                rule = kind.after(unfinished, knowledge.belief(ball))
-            options, exact_only = ball if chosen else None, isinstance(rule, Guided) and not method._has_default_rule
-            finished = finished_cells(history, contexts, exact_only) if options and not at_random else {}
-            picks = fill_batch(n, rule, unfinished, finished, options)
-        return [knowledge.domain.decode(x) | (knowledge.known if c is None else contexts[c]) for x, c in picks]
+        return answered(suggestions([self._state.holding(fixed)], n))[0]
 
     def recommend(
         self,
@@ -231,44 +217,45 @@ class Optimizer:
                 returned, with that ``radius``. Limits keep the study's radius.
             at_most: The same where a small value is good.
         """
-        knowledge = self._with_one_goal().holding(fixed)
+        _require_one_goal(self._state.objectives)
+        state = self._state.holding(fixed)
         wanted, wrong = (at_least, at_most) if self.maximize else (at_most, at_least)
         if wrong is not None or not (wanted is None or radius is None):
             raise ValueError(
                 f"Give either radius or {'at_least' if self.maximize else 'at_most'}, for {self.outcome!r}."
             )
-        with knowledge.advised(radius) as (adviser, reference):
-            stage("Searching for the best decision")
-            if wanted is None:
-                x = adviser.best()
-            else:
-                least = adviser.belief.aims[0].of_units(as_number(wanted))
-                x, reach = adviser.satisficing(least, knowledge.divergence.largest_radius)
-                adviser = adviser.at(reach or 0.0)
-            choice = knowledge.assessor(adviser, reference).assess(knowledge.domain.decode(x))
-        if wanted is not None and reach is None:
-            raise ValueError(
-                f"No decision is expected to reach {wanted:g} even at radius 0; the best has {choice.value:.4g}."
-            )
-        return _checked([choice])[0]
+        if wanted is None:
+            return _checked(answered(advised([state], _recommendations, radius)))[0]
+
+        def keeping(answers: Answers) -> Recommendation:
+            least = answers.recommender.task.objectives[0].of_units(as_number(wanted)).item()
+            x, reach = answers.recommender.satisficing(least, state.divergence.largest_radius)
+            [choice] = answers.assess(answers.decoded(x)[0], answers.recommender.at(reach or 0.0))
+            if reach is None:
+                raise ValueError(
+                    f"No decision is expected to reach {wanted:g} even at radius 0; the best has {choice.value:.4g}."
+                )
+            return choice
+
+        return _checked([advised_alone(state, keeping)])[0]
 
     def frontier(self, radius: float | None = None, *, fixed: Fixed = None) -> list[Recommendation]:
         """Return up to 24 decisions that no other beats on every goal, from the best on the first goal down.
 
         They are likely to meet the limits, as for ``recommend``. With one goal there is one.
         """
-        knowledge = self._knowledge.holding(fixed)
-        with knowledge.advised(radius) as (adviser, reference):
-            decisions = adviser.frontier() if adviser.belief.n_goals > 1 else adviser.best()[None]
-            assessor, rows = knowledge.assessor(adviser, reference), list(map(knowledge.domain.decode, decisions))
-            choices = [assessor.assess(row) for row in counted(rows, "Assessing decision")]
-        return _checked(choices)
+
+        def assessed(answers: Answers) -> list[Recommendation]:
+            recommender = answers.recommender
+            [rows] = answers.decoded(recommender.frontier() if recommender.task.n_goals > 1 else recommender.best())
+            return [answers.assess([row])[0] for row in counted(rows, "Assessing decision")]
+
+        return _checked(advised_alone(self._state.holding(fixed), assessed, radius))
 
     def assess(self, decision: Mapping[str, Any], *, fixed: Fixed = None) -> Recommendation:
         """Return the figures that ``recommend`` gives for its own choice, for any decision."""
-        row, knowledge = self._history.decisions.check(decision), self._knowledge.holding(fixed)
-        with knowledge.advised() as (adviser, reference):
-            return knowledge.assessor(adviser, reference).assess(row)
+        row = self._state.history.decisions.check(decision)
+        return advised_alone(self._state.holding(fixed), lambda answers: answers.assess([row])[0])
 
     def sweep(
         self,
@@ -284,70 +271,72 @@ class Optimizer:
             radii: By default from 0 to three times the study's radius, or to 1 if that is more. For cvar, to 1.
             fixed: As for ``ask``.
         """
-        knowledge, space = self._knowledge.holding(fixed), self._history.decisions
-        with knowledge.advised() as (adviser, _):
-            radii = self._radii(120) if radii is None else radii
+
+        def swept(answers: Answers) -> Sweep:
+            recommender, at = answers.recommender, self._radii(120) if radii is None else radii
             if decisions is None:
-                decisions = list(map(knowledge.domain.decode, adviser.leaders(radii[:: max(len(radii) // 6, 1)])))
-            rows = [space.check(decision) for decision in decisions]
-            if not (rows and len(radii)):
+                [rows] = answers.decoded(recommender.leaders(at[:: max(len(at) // 6, 1)]))
+            else:
+                rows = list(map(self._state.history.decisions.check, decisions))
+            if not (rows and len(at)):
                 raise ValueError("Give at least one decision and one radius.")
-            values = adviser.worst_cases(space.encode(rows).to(knowledge.device), radii)
-            return Sweep(rows, list(radii), adviser.belief.aims[0].in_units(values).tolist())
+            values = recommender.worst_cases(answers.encoded([rows]), at)
+            return Sweep(rows, list(at), recommender.task.objectives[0].in_units(values)[0].tolist())
+
+        return advised_alone(self._state.holding(fixed), swept)
 
     def _radii(self, steps: int) -> list[float]:
-        widest = min(
-            3 * self.radius if 1 < 3 * self.radius < math.inf else 1, self._knowledge.divergence.largest_radius
-        )
+        widest = min(3 * self.radius if 1 < 3 * self.radius < math.inf else 1, self._state.divergence.largest_radius)
         return [widest * (step / steps) ** 2 for step in range(steps + 1)]
 
-    def _recommended(self, radius: float | None = None, fixed: Fixed = None) -> Row:
-        """Return the parameters of ``recommend`` without their assessment."""
-        with (knowledge := self._with_one_goal().holding(fixed)).advised(radius) as (adviser, _):
-            return knowledge.domain.decode(adviser.best())
 
-    def _fork(self, rows: list[Row] | None = None) -> Self:
-        """Return a twin, with these rows or others, whose fits are not kept here."""
-        twin = copy.copy(self)
-        twin._history = copy.copy(self._history)
-        twin._history.rows = list(self._history.rows if rows is None else rows)
-        twin._knowledge = replace(self._knowledge, ledger=twin._history, kept=dict(self._knowledge.kept))
-        return twin
+def ask_each(optimizers: Iterable[Optimizer], n: int = 1, *, return_exceptions: bool = False) -> list[Any]:
+    """Return ``[each.ask(n) for each in optimizers]``, with the studies of like shape computed as one batch.
 
-    def _with_one_goal(self) -> Knowledge:
-        if len(goals := [wish.outcome for wish in self._knowledge.wishes if not wish.is_limit]) > 1:
-            raise ValueError(f"There are goals for {goals}, so no one decision is best; call frontier().")
-        return self._knowledge
-
-    def _printable(self, contexts: list[Row], knowledge: Knowledge) -> list[Row]:
-        """Return contexts to suggest. Those that the user did not write lose their needless digits."""
-        setting = knowledge.reference.setting
-        written = [] if isinstance(setting, Distribution | Mapping) else knowledge.reference.after([]).rows
-        exact = {pair for row in [*written, knowledge.known] for pair in row.items()}
-        return [
-            self._history.contexts.tidy(row) | dict(pair for pair in row.items() if pair in exact) for row in contexts
-        ]
-
-    def _space_filling(
-        self, knowledge: Knowledge, n: int, ball: Ball | None, contexts: list[Row], initial: bool
-    ) -> Rule:
-        rows, encode = self._history.rows, self._history.decisions.encode
-        points = SpaceFilling.sequence(knowledge.domain, encode(rows), n, knowledge.seed, initial)
-        if ball and not initial and (failures := knowledge.belief(ball).failures):
-            points = failures.safe_first(points)
-        return SpaceFilling(points, ball, Tallies.of(self.contexts, contexts, rows, knowledge.device) if ball else None)
+    A study's answer does not depend on the others. If some fail, the first error is raised once all have been tried;
+    with ``return_exceptions``, each error takes the place of its answer.
+    """
+    results = suggestions(_states(optimizers), n)
+    return results if return_exceptions else answered(results)
 
 
-def _check_method(method: Method, outcomes: dict[str, Outcome], noisy: bool) -> None:
+def recommend_each(optimizers: Iterable[Optimizer], *, return_exceptions: bool = False) -> list[Any]:
+    """Return ``[each.recommend() for each in optimizers]``, computed as by ``ask_each``."""
+    results = advised(_states(optimizers), _recommendations)
+    for result in results:
+        if isinstance(result, Recommendation):
+            _checked([result])
+    return results if return_exceptions else answered(results)
+
+
+def _states(optimizers: Iterable[Optimizer]) -> list[StudyState]:
+    given = [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers)
+    if isinstance(optimizers, Optimizer) or not all(isinstance(each, Optimizer) for each in given):
+        raise ValueError("Give a list of phidro.Optimizer objects; for a single one, call its own method.")
+    return [each.state() for each in given]
+
+
+def _recommendations(answers: Answers) -> list[Recommendation]:
+    _require_one_goal(answers.first.objectives)
+    stage("Searching for the best decision")
+    return answers.assess(answers.best())
+
+
+def _require_one_goal(objectives: list[Objective]) -> None:
+    if len(goals := [each.outcome for each in objectives if not each.is_limit]) > 1:
+        raise ValueError(f"There are goals for {goals}, so no one decision is best; call frontier().")
+
+
+def _check_parts(parts: Parts, outcomes: dict[str, Outcome], noisy: bool) -> None:
     """A method's own parts take one model and one set, and know of no limits, targets or errors in x."""
-    wishes, rule = wishes_of(outcomes), method._has_default_rule or method.acquisition is None
-    if (noisy or len(wishes) > 1 or wishes[0].kind == "target") and not (rule and method.criterion is None):
+    objectives = objectives_of(outcomes)
+    if (noisy or len(objectives) > 1 or objectives[0].kind == "target") and not parts.any_objectives:
         raise ValueError(
             "Several goals, limits, a target and input_noise need the default acquisition, context and criterion."
         )
-    if noisy and method.ambiguity is not Method.ambiguity:
+    if noisy and not parts.keeps_contexts:
         raise ValueError("input_noise needs the default ambiguity set.")
-    if not method._has_default_model and any(each.noise is not None for each in outcomes.values()):
+    if not parts.surrogate.knows_inputs and any(each.noise is not None for each in outcomes.values()):
         raise ValueError("An outcome's noise needs the default model and fit; give your own model that noise itself.")
 
 

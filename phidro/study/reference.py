@@ -65,9 +65,9 @@ class WeightedContexts:
         rows = self.rows + [row | values for row in groups.values() for values in numeric.decode(points)]
         return _tally(rows, self.weights + [0.0] * (len(rows) - len(self.rows)), space, self.samples)
 
-    def ball(self, space: Space, divergence: Divergence, radius: float, device: torch.device) -> Ball:
+    def ball(self, space: Space, divergence: Divergence, radius: float) -> Ball:
         """Return the ball around these contexts, encoded. A range has length 1, and two levels are 1 apart."""
-        contexts = space.encode(self.rows).to(device)
+        contexts = space.encode(self.rows)
         if not isinstance(divergence, Transport):
             return PhiBall(contexts, divergence, radius, self.weights)
         scales = [1.0] * space.width

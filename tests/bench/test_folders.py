@@ -186,8 +186,8 @@ def test_a_worker_with_other_code_fails_its_run(tmp_path, monkeypatch):
 
 
 def test_every_step_pays_for_its_fit_and_none_for_the_warm_up(tmp_path, monkeypatch):
-    fit, now, costs = fitting.fit_modes, [0.0], iter([100.0])
-    monkeypatch.setattr(fitting, "fit_modes", lambda *rest: now.append(now[-1] + next(costs, 1.0)) or fit(*rest))
+    fit, now, costs = fitting.fit_smoothnesses, [0.0], iter([100.0])
+    monkeypatch.setattr(fitting, "fit_smoothnesses", lambda *rest: now.append(now[-1] + next(costs, 1.0)) or fit(*rest))
     monkeypatch.setattr(time, "perf_counter", lambda: now[-1])
     monkeypatch.setattr(trial, "_WARM", set())
     run(tmp_path, methods=["phidro"], seeds=1, checkpoint_every=1)

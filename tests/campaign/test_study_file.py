@@ -105,7 +105,7 @@ def test_a_laboratorys_keys_mean_their_arguments(load, tmp_path):
     loaded = load(LAB).optimizer()
     assert (loaded.parameters, loaded.contexts, loaded.outcomes) == (parameters, contexts, outcomes)
     assert loaded.ask(20) == expected.ask(20)
-    assert loaded._knowledge.noise.deviations == {"time": 0.25}
+    assert loaded.state().noise.deviations == {"time": 0.25}
 
 
 @pytest.mark.parametrize("candidates", ["plate.csv", "[{x: 0.25}, {x: 0.75}]"])

@@ -111,7 +111,7 @@ def test_suggestions_are_short_and_still_meet_their_constraints():
         LinearConstraint(dict.fromkeys("abdeg", 1), equals=100),
         LinearConstraint({"a": 0.1, "f": 3}, at_most=7.3),
     ]
-    domain = study(space, constraints=limits)._knowledge.domain
+    domain = study(space, constraints=limits).state().domain
     points = domain.sample(32, 0)
     points[:, 4] = ((7.3 - 10 * points[:, 0]) / 3).clamp(max=1)  # onto the inequality
     for row in map(domain.decode, points):

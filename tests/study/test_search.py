@@ -9,7 +9,7 @@ from botorch.models import SingleTaskGP
 
 import phidro
 from phidro import Categorical, Optimizer, Real
-from phidro.acquisition.lookahead import Contest
+from phidro.criteria import PairwiseKnowledgeGradient
 from tests.study.test_optimizer import LEVELS, drive, make
 
 LOTS = {"c": Categorical(["a", "b"])}
@@ -105,8 +105,8 @@ def test_the_default_runs_the_cells_that_decide_between_the_leaders():
     ],
 )
 def test_a_method_with_its_own_acquisition_or_context_never_looks_ahead(parts, looks_ahead, monkeypatch):
-    calls, gains = [], Contest.gains
-    monkeypatch.setattr(Contest, "gains", lambda *arguments: calls.append(1) or gains(*arguments))
+    calls, gains = [], PairwiseKnowledgeGradient.gains
+    monkeypatch.setattr(PairwiseKnowledgeGradient, "gains", lambda *arguments: calls.append(1) or gains(*arguments))
     two_close_rivals(method=phidro.Method(**parts)).ask(2)
     assert bool(calls) == looks_ahead
 
@@ -142,7 +142,7 @@ def test_a_look_ahead_stays_out_of_a_region_that_is_known_to_fail():
 
 
 def test_a_long_list_of_contexts_is_searched_without_their_whole_covariance(monkeypatch):
-    monkeypatch.setattr("phidro.gp.dense.DenseGP._context_covariance", None)
+    monkeypatch.setattr("phidro.gp.batched.BatchedGP._whole_prior", None)
     draw, optimizer = random.Random(0), make(reference=[{"c": c / 5000} for c in range(5000)])
     optimizer.tell([{"x": (x := draw.random()), "c": (c := draw.random()), "y": c - abs(x - 0.4)} for _ in range(60)])
     assert optimizer.ask()[0]["x"] == pytest.approx(0.4, abs=0.05)

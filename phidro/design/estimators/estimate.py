@@ -13,7 +13,7 @@ from phidro.design.estimators.nested import Trials, outcome_form
 from phidro.design.model.likelihood import DesignModel, fitting
 from phidro.design.model.quasi_random import shifted, sobol_net
 from phidro.design.model.rescue import NoGradientError
-from phidro.memory import KnownSlopes
+from phidro.gradients import KnownSlopes
 from phidro.seeding import seeded
 
 # No larger sample follows one that took this much work per design. A bias is worth more effort than noise is.

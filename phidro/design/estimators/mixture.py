@@ -14,6 +14,7 @@ LogTarget = Callable[[Tensor, Tensor], Tensor]
 
 _FREEDOM = 8  # tails heavy enough for a skewed posterior, yet efficient for a Gaussian one
 _MAX_STEPS = 16
+_MOST_MATRICES = 2**14  # for one call of eigh, which is reported to fail on CUDA beyond about twice as many
 _COMPONENTS, _REFITS = 8, 5  # for a sample
 _STEP_LENGTHS = (0.0, 1 / 64, 1 / 16, 1 / 4, 1 / 2, 1.0)
 
@@ -106,7 +107,8 @@ def _climb(log_target: LogTarget, owner: Tensor, starts: Tensor, scale: Tensor) 
         possible = heights > -1e100
         floor = heights.where(possible, heights.amax(-1, keepdim=True)).amin(-1, keepdim=True) - 3
         fit = (heights.where(possible, floor) - floor) @ regression
-        curvature, rotation = torch.linalg.eigh(fit[:, q:].view(-1, q, q))
+        solved = map(torch.linalg.eigh, fit[:, q:].view(-1, q, q).split(_MOST_MATRICES))
+        curvature, rotation = map(torch.cat, zip(*solved, strict=True))
         shrink = curvature.abs().clamp(1 / 4, 1e12).rsqrt()  # widen at most twofold; treat a valley as a ridge
         shrink[possible.sum(-1) == 1] = 1 / 4  # the cliffs are nearer than any other point of the stencil
         whitening = rotation * shrink.unsqueeze(1)

@@ -18,6 +18,7 @@ from phidro.design.estimators.nested import Trials, listed_outcomes, sample_weig
 from phidro.design.model.likelihood import DesignModel
 from phidro.design.model.prior import VectorPrior
 from phidro.design.model.quasi_random import sobol
+from phidro.devices import sum_by_index
 
 Target = Sequence[int] | Callable[[Tensor], Tensor] | None
 """Indices of parameters, or a function from theta (..., p) to a number (...) or a few (..., k). None means all."""
@@ -100,11 +101,6 @@ def prior_values(prior: VectorPrior, function: Callable[[Tensor], Tensor], n: in
     return function(prior.draw(sobol(1, n, prior.size))[0].to(device))
 
 
-def shares(mass: Tensor, cell: Tensor, count: int) -> Tensor:
-    """Sum masses (..., m) by their cells, which broadcast against them: (..., count)."""
-    return mass.new_zeros(*mass.shape[:-1], count).scatter_add(-1, cell.expand_as(mass), mass)
-
-
 def gain_about(function: Callable[[Tensor], Tensor]) -> Callable[[DesignModel, Trials], Bracket]:
     """Return the statistic of the gain about a function of theta.
 
@@ -168,11 +164,11 @@ class _Sample:
         for table in model.log_likelihood_table(y, theta, trials.design):
             joint = (table + log_weights).clamp(min=-1e30)
             mass = joint.softmax(-1)
-            after = [shares(mass, cell[:, None], count) for cell, count in grids]
+            after = [sum_by_index(mass, cell[:, None], count) for cell, count in grids]
             blocks.append([joint.logsumexp(-1), mass.detach().square().sum(-1, keepdim=True), *after])
             model.work += 3 * mass.numel()
         log_evidence, doubt, *after = (torch.cat(part, 1) for part in zip(*blocks, strict=True))
-        return cls([shares(log_weights.exp(), cell[:, None], n) for cell, n in grids], after, log_evidence, doubt)
+        return cls([sum_by_index(log_weights.exp(), cell[:, None], n) for cell, n in grids], after, log_evidence, doubt)
 
     def log_ratio(self, level: int, caution: float) -> Tensor:
         """Return ln(posterior / prior) of each cell, as if `caution` more particles had been spread like the prior."""

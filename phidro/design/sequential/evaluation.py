@@ -10,7 +10,7 @@ from torch import Tensor
 from phidro.design.estimators.estimate import Bracket, Estimate, combine, lower_bound, warn_if_unresolved
 from phidro.design.estimators.importance import Proposal
 from phidro.design.estimators.mixture import mixture_of_sample
-from phidro.design.estimators.targets import Grid, Target, as_function, prior_values, shares
+from phidro.design.estimators.targets import Grid, Target, as_function, prior_values
 from phidro.design.model.likelihood import DesignModel, Likelihood, fitting
 from phidro.design.model.prior import Prior, VectorPrior
 from phidro.design.model.quasi_random import sobol
@@ -25,6 +25,7 @@ from phidro.design.sequential.rollouts import (
     select,
 )
 from phidro.design.sequential.smc import ImpossibleOutcomeError, ParticlePosterior
+from phidro.devices import sum_by_index
 from phidro.seeding import seeded
 
 _REPLICATES = 16
@@ -177,9 +178,9 @@ def _about(target: Callable[[Tensor], Tensor], model: DesignModel, histories: li
     """Return (r,): how much likelier the particles have made the cell of the target's true value, as a logarithm."""
     device = histories[0][0].design.device
     grid = Grid.over(values := prior_values(model.prior, target, 2**17, device), 8 * _PARTICLES)
-    before = shares(torch.full_like(values[:, 0], 1 / len(values)), *grid.cells(values))
+    before = sum_by_index(torch.full_like(values[:, 0], 1 / len(values)), *grid.cells(values))
     beliefs = _beliefs(model, histories, 2 * _PARTICLES)
-    after = torch.cat([shares(its.log_weights.exp(), *grid.cells(target(its.theta))) for its in beliefs])
+    after = torch.cat([sum_by_index(its.log_weights.exp(), *grid.cells(target(its.theta))) for its in beliefs])
     cell, _ = grid.cells(target(truths.to(device)))
     ratio = (after.gather(1, cell[:, None])[:, 0] / before[cell]).where(before[cell] > 0, 0)
     return ratio.lerp(torch.ones_like(ratio), 1 / _PARTICLES).log()  # the particles may have missed the cell

@@ -32,10 +32,10 @@ from ax.storage.json_store.registry import CORE_DECODER_REGISTRY, CORE_ENCODER_R
 from torch import Tensor
 
 from phidro.ambiguity import PhiBall
+from phidro.devices import usable
 from phidro.divergences import as_divergence, check_radius
 from phidro.integrations.ax.acquisition import RobustAcquisition
 from phidro.integrations.ax.objectives import check_config, read_goals
-from phidro.memory import usable
 
 NODE_NAME = "Robust"
 _SAVED_TYPE = "phidro.RobustNode"

@@ -1,4 +1,4 @@
-"""What a study says about its equipment, checked, and the domain that it leaves."""
+"""What a study says about its decisions, checked, and the domain that this leaves."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,7 +16,7 @@ Table = pd.DataFrame | Iterable[Mapping[str, Any]]
 _MAX_CANDIDATES = 100_000
 
 
-class Equipment:
+class SearchSpace:
     """The parameters, and the constraints, forbidden combinations and candidates that narrow them."""
 
     def __init__(
@@ -36,6 +36,9 @@ class Equipment:
         self._forbidden = [self._combination(entry) for entry in forbidden]
         self._candidates = None if candidates is None else self._listed(candidates)
         self._whole = self._narrowed({})
+
+    def __repr__(self) -> str:
+        return repr((self.space.parameters, self._constraints, self._forbidden, self._candidates))
 
     def domain(self, fixed: Row) -> Domain:
         """Return the decisions that may be suggested while some parameters are held."""

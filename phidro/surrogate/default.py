@@ -1,0 +1,105 @@
+"""The default surrogate: the most probable GP of ``prior.py`` for the search, and an ensemble around it for answers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Self
+
+import torch
+from torch import Tensor
+
+from phidro import gp
+from phidro.batches import best, take
+from phidro.gp.batched import BatchedGP, BatchedRegression
+from phidro.gp.warp import Warp
+from phidro.kernels import RBF
+from phidro.progress import stage
+from phidro.surrogate.base import Cells, Observations
+from phidro.surrogate.ensemble import BoundMembers, Members
+from phidro.surrogate.fit import Fit, fit_smoothnesses, kernel_at, likelihoods, regression_of
+from phidro.surrogate.prior import SMOOTHNESSES, DefaultKernel, shared_prior
+
+if TYPE_CHECKING:
+    from botorch.models.model import Model
+
+
+@dataclass(frozen=True)
+class DefaultSurrogate:
+    """It weighs some ``smoothnesses`` by their evidence. If ``blind``, it takes the contexts' effect for noise."""
+
+    smoothnesses: tuple[float, ...] = SMOOTHNESSES
+    blind: bool = False
+    batchable = knows_inputs = True
+
+    def fit(self, observations: Observations) -> "DefaultPosterior":
+        if self.blind:
+            observations = replace(observations, prior=shared_prior(observations.prior.inputs, blind=True))
+        tried = self.smoothnesses if observations.prior.has_numbers else (RBF,)
+        return DefaultPosterior(observations, tried, observations.deviation is None)  # a known noise is even as it is
+
+
+@dataclass(frozen=True, eq=False)
+class DefaultPosterior:
+    """See ``Posterior``."""
+
+    observations: Observations
+    smoothnesses: tuple[float, ...]
+    warped: bool
+    imagined: BatchedRegression | None = None  # the most probable GP, with experiments that are yet to be run
+    _members: dict[int, Members] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def gaussian(self) -> Self:
+        return replace(self, warped=False) if self.warped else self
+
+    @cached_property
+    def regression(self) -> BatchedRegression:
+        """The most probable GP. It has no doubt about untested levels as a group, which would lure a search to them."""
+        if self.imagined is not None:
+            return self.imagined
+        return regression_of(self.observations, self.kernel, self._warp)
+
+    @cached_property
+    def kernel(self) -> DefaultKernel:
+        """The most probable one."""
+        fit = self._fit(self.observations.at_last_refit)
+        choice = best(-fit.loss)
+        return kernel_at(self.observations, take(fit.z, choice), take(fit.smoothness, choice))
+
+    def model(self) -> "Model":
+        from phidro.gp.fixed import as_model
+
+        found = self.regression
+        return as_model(self.kernel.terms(), found.points[0], found.targets[0, :, 0], found.noise[0, 0, 0])
+
+    def bind(self, cells: Cells) -> BatchedGP:
+        return BatchedGP(self.regression, *cells)
+
+    def condition(self, points: Tensor) -> Self:
+        return replace(self, imagined=self.regression.condition(points))
+
+    def ensemble(self, cells: Cells, alike: Sequence[list[int]] = ()) -> BoundMembers:
+        """Large studies, which leave less open, have fewer members."""
+        n_cells = cells.contexts.shape[1] * (1 if cells.errors is None else len(cells.errors))
+        size = 16 if (largest := max(self.observations.points.shape[1], n_cells)) <= 400 else 8 if largest <= 800 else 4
+        if size not in self._members:
+            self._members[size] = Members.around(self._fit(self.observations), self.observations, self._warp, size)
+        return self._members[size].bind(cells, alike)
+
+    @cached_property
+    def _warp(self) -> Warp | None:
+        return Warp.of(self.observations.on_device.targets) if self.warped else None
+
+    def _fit(self, observations: Observations) -> Fit:
+        fits = observations.remembered((self.smoothnesses, self.warped), self._fit_each)
+        return Fit(*map(torch.stack, zip(*fits, strict=True)))
+
+    def _fit_each(self, observations: Observations) -> list[Fit]:
+        stage("Fitting the model")
+        fit = likelihoods(observations, self.warped).each(partial(fit_smoothnesses, tried=self.smoothnesses))
+        if fit.loss.isinf().all(-1).any():
+            rows = observations.points.shape[1]
+            raise gp.FitError(f"The model could not be fitted to {rows:,} rows: their covariance is singular.")
+        shared = observations.prior.n_shared  # an ensemble varies no more than these
+        fit = fit._replace(curvature=fit.curvature[..., :shared, :shared].clone())
+        return [Fit(*each) for each in zip(*fit, strict=True)]

@@ -1,0 +1,206 @@
+"""An ensemble of default GPs that allows for what the data leave open about them.
+
+Its members are equally likely. They differ in smoothness, hyperparameters, warp and untested levels. The E members of
+each study lie side by side along the leading axis of one batch of GPs.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from phidro.batches import best, best_first, choose, repeat, take
+from phidro.gp.base import cholesky, constant
+from phidro.gp.batched import BatchedGP, BatchedRegression
+from phidro.gp.warp import Warp
+from phidro.memory import block_entries
+from phidro.seeding import Streams, derive_seed
+from phidro.surrogate.base import Cells, Observations
+from phidro.surrogate.fit import LIMIT, Fit, Likelihood, kernel_at, likelihoods, regression_of
+
+# Multiples of a row's misfit, set by the coverage on cliffs and on tables. A cell's own term already explains most.
+_MOVE, _MOVE_OF_CELLS = 3.0, 1.25
+_REFIT_STEPS = 3  # without the warp, from the fit with it
+
+
+@dataclass(frozen=True, eq=False)
+class Members:
+    """The most probable GP of each study, and its members."""
+
+    observations: Observations
+    guide: BatchedRegression
+    regression: BatchedRegression
+    signs: Tensor  # (S, E, N), in which direction each shaken member moves each row
+    unwarped: Tensor  # (S, E)
+
+    @classmethod
+    def around(cls, fit: Fit, observations: Observations, warp: Warp | None, size: int) -> Self:
+        """Return an even number of members, in pairs on either side of the fits, by Laplace's approximation."""
+        prior, (count, rows), device = observations.prior, observations.outcomes.shape, observations.device
+        streams = Streams((derive_seed(seed, rows) for seed in observations.seeds), device)
+        normals, signs = streams.normal(size // 2, prior.n_shared + rows).tensor_split([prior.n_shared], -1)
+        kinships = (streams.uniform(size).argsort().to(normals) + 0.5) / size
+
+        top = Fit(*(take(each, best(-fit.loss)) for each in fit))
+        likeliest = kernel_at(observations, top.z, top.smoothness, kinships.new_full((count, 1), 0.5))
+        centres = _by_evidence(fit, size // 2)
+        drawn = likelihoods(observations, warp is not None).each(_draw, normals, *centres)
+        unwarped = torch.zeros_like(kinships, dtype=torch.bool)
+        if warp is not None and not prior.is_discrete and size >= 8:
+            # A warp is judged mostly where outcomes crowd, and can bend a plain trend there. A quarter go without it.
+            strong = likeliest.hyperparameters.warp[:, 1:, 0].amax(-1) > 1
+            if strong.any():
+                plain = likelihoods(observations, warped=False).each(_redraw, normals[:, -size // 8 :], *top[:2])
+                unwarped[:, -size // 4 :] = strong[:, None]
+                mixed = (torch.cat([a[:, : -size // 4], b], 1) for a, b in zip(drawn, plain, strict=True))
+                drawn = _Drawn(*map(partial(choose, strong), mixed, drawn))
+        members = regression_of(observations, kernel_at(observations, *drawn, kinships), warp, unwarped)
+        return cls(
+            observations, regression_of(observations, likeliest, warp), members, _both_ways(signs.sign()), unwarped
+        )
+
+    @cached_property
+    def shaken_targets(self) -> Tensor:
+        """Each member moves the rows by a multiple of their misfit, up or down at random: a wild bootstrap.
+
+        A misfit is how far a row is from its leave-one-out prediction, beyond what the GP expects. The members then
+        disagree where the noise is larger than elsewhere, or where no kernel fits, as at a cliff.
+        """
+        misfit = _misfit(self.guide)[:, None]
+        if self.unwarped.any():
+            misfit = _misfit(self.regression).view(self.signs.shape).where(self.unwarped[..., None], misfit)
+        multiple = _MOVE_OF_CELLS if self.observations.prior.is_discrete else _MOVE
+        return self.regression.targets + (multiple * self.signs * misfit).flatten(0, 1)[..., None]
+
+    def bind(self, cells: Cells, alike: Sequence[list[int]]) -> "BoundMembers":
+        contexts = repeat(cells.contexts, self.signs.shape[1])
+        gps = (
+            _LeastOfAlike(self.regression, contexts, alike)
+            if alike
+            else BatchedGP(self.regression, contexts, cells.errors)
+        )
+        return BoundMembers(self, BatchedGP(self.guide, *cells), gps)
+
+
+@dataclass(frozen=True, eq=False)
+class BoundMembers:
+    """The members in some cells; see ``Ensemble``."""
+
+    members: Members
+    guide: BatchedGP
+    gps: BatchedGP
+
+    def mean(self, x: Tensor) -> Tensor:
+        return self.gps.mean(repeat(x, self._size)).unflatten(0, (len(x), -1)).mean(1)
+
+    def sample(self, x: Tensor, normals: Tensor, shaken: bool = False) -> Tensor:
+        """The members take equal shares of the normals, in turn."""
+        shares = normals.unflatten(0, (self._size, -1)).repeat(len(x), 1, 1)
+        samples = (self._shaken if shaken else self.gps).sample(repeat(x, self._size), shares)
+        return samples.unflatten(0, (len(x), -1)).transpose(1, 2).flatten(2, 3)
+
+    @property
+    def _size(self) -> int:
+        return self.members.signs.shape[1]
+
+    @constant
+    def _shaken(self) -> BatchedGP:
+        return self.gps.with_targets(self.members.shaken_targets)
+
+
+class _Drawn(NamedTuple):
+    z: Tensor  # (S, E, len(z))
+    smoothness: Tensor  # (S, E)
+
+
+def _by_evidence(fit: Fit, n: int) -> Fit:
+    """Return n of each study's fits, the most probable first, each about as often as its probability says."""
+    order = best_first(-fit.loss)
+    shares = (-take(fit.loss, order)).softmax(-1).cumsum(-1)[:, :-1]
+    levels = (torch.arange(n, dtype=shares.dtype, device=shares.device) + 0.5) / n
+    return Fit(*(take(each, take(order, (shares[:, None] < levels[:, None]).sum(-1))) for each in fit))
+
+
+def _draw(likelihood: Likelihood, normals: Tensor, *fields: Tensor) -> _Drawn:
+    """Return a pair of z around each fit. Each column of levels keeps its own deviation.
+
+    The posterior can fall far more steeply on one side than a normal does. There the move is shortened.
+    """
+    centres, shared = Fit(*fields), normals.shape[-1]
+    root = torch.linalg.cholesky_ex(centres.curvature[..., :shared, :shared]).L
+    moves = torch.linalg.solve_triangular(root.mT, normals[..., None], upper=True)[..., 0]
+    moves = _both_ways(torch.nn.functional.pad(moves, (0, centres.z.shape[-1] - shared)))
+    allowed = normals.square().sum(-1) / 2 + 1
+    z, smoothness, least, allowed = (_twice(each) for each in (centres.z, centres.smoothness, centres.loss, allowed))
+    repeated = likelihood.map(lambda each: repeat(each, z.shape[1]))
+    rise = repeated.loss((z + moves).clamp(-LIMIT, LIMIT).flatten(0, 1), smoothness.flatten()).view_as(least) - least
+    # Where the loss rises like a cube, which is typical of its steep side, this brings it to what is allowed.
+    shares = (allowed / rise.maximum(allowed)) ** (1 / 3)
+    return _Drawn(torch.addcmul(z, shares[..., None], moves).clamp(-LIMIT, LIMIT), smoothness)
+
+
+def _redraw(likelihood: Likelihood, normals: Tensor, z: Tensor, smoothness: Tensor) -> _Drawn:
+    fit = likelihood.descend(z[:, 0], smoothness[:, 0], _REFIT_STEPS)
+    return _draw(likelihood, normals, *(each[:, None].expand(-1, normals.shape[1], *each.shape[1:]) for each in fit))
+
+
+def _twice(values: Tensor) -> Tensor:
+    return torch.stack([values, values], 2).flatten(1, 2)
+
+
+def _both_ways(moves: Tensor) -> Tensor:
+    return torch.stack([moves, -moves], 2).flatten(1, 2)
+
+
+def _misfit(regression: BatchedRegression) -> Tensor:
+    miss, variance = regression.leave_one_out()
+    return (miss.square() - 2 * variance).clamp(min=0).sqrt()
+
+
+class _LeastOfAlike(BatchedGP):
+    """In its samples, one level that no row has stands for the least outcome among several such levels.
+
+    Each group lists the context columns of the levels of one input, and the contexts have only the first. Such levels
+    share a part of f, and each adds an independent part of its own that no row says anything about.
+    """
+
+    def __init__(self, regression: BatchedRegression, contexts: Tensor, groups: Sequence[list[int]]) -> None:
+        super().__init__(regression, contexts)
+        self._groups, self._least = [], dict[int, Tensor]()
+        for first, second, *others in groups:
+            places = contexts[..., first].argsort(descending=True, stable=True)[:, : int(contexts[0, :, first].sum())]
+            ours, twins = take(contexts, places), take(contexts, places)
+            twins[..., first], twins[..., second] = ours[..., second], ours[..., first]
+            own = sum(self.kernel.in_c(ours, ours)) - sum(self.kernel.in_c(ours, twins))
+            every = torch.arange(contexts.shape[1], device=places.device)
+            self._groups.append(((places[..., None] == every).to(contexts), own, 2 + len(others)))
+
+    def prior_covariance(self, cells: Tensor | None = None) -> Tensor:
+        """Return only the part that the levels share."""
+        covariance = super().prior_covariance(cells)
+        for places, own, _ in self._groups:
+            covariance = covariance - (places.mT if cells is None else take(places.mT, cells)) @ own @ places
+        return covariance
+
+    @property
+    def _own_variance(self) -> Tensor:
+        own = sum((each.diagonal(dim1=1, dim2=2)[:, None] @ places)[:, 0] for places, each, _ in self._groups)
+        return super()._own_variance - own
+
+    def _latent_samples(self, x: Tensor, normals: Tensor) -> Tensor:
+        if (n_samples := normals.shape[-2]) not in self._least:
+            self._least[n_samples] = sum(self._draw_least(*group, n_samples) for group in self._groups)
+        return super()._latent_samples(x, normals) + self._least[n_samples][:, None]
+
+    def _draw_least(self, places: Tensor, own: Tensor, count: int, n_samples: int) -> Tensor:
+        """Return the least of the levels' own parts, ``(G, samples, n)``. They come from a pool, which is quicker."""
+        generator, width = torch.Generator().manual_seed(count), own.shape[-1]
+        normals = torch.randn(8 * count, width, generator=generator, dtype=torch.float64, device="cpu").to(own)
+        picks = torch.randint(len(normals), (n_samples, count), generator=generator, device="cpu").to(own.device)
+        jitter = 1e-8 * self.kernel.variance * torch.eye(width, dtype=own.dtype, device=own.device)
+        pool = normals @ cholesky(own + jitter, 1e-8).mT
+        blocks = picks.split(max(block_entries(own.device) // (len(own) * count * width), 1))
+        return torch.cat([pool[:, block].amin(2) for block in blocks], 1) @ places
