@@ -1,6 +1,6 @@
 """Speed beside fairly tuned peers: one run, one thread, float64, warm.
 
-python -m benchmarks.speed [solver] [transport] [acquisition] [lookahead] [nei] [release] [launches] [rollouts]
+python -m benchmarks.speed [lockstep] [solver] [transport] [acquisition] [lookahead] [nei] [release] [launches] [rollouts]
 python -m benchmarks.speed --device cuda [--out FILE]
 """
 
@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from threadpoolctl import threadpool_limits
 
-PARTS = ["solver", "transport", "acquisition", "lookahead", "nei", "release", "launches", "rollouts"]
+PARTS = ["lockstep", "solver", "transport", "acquisition", "lookahead", "nei", "release", "launches", "rollouts"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

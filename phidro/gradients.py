@@ -60,7 +60,7 @@ def value_and_gradient(score: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Te
     """Return each row's score and its gradient, and keep no graph. A score of categories alone has the gradient 0."""
     with torch.enable_grad():
         x = x.detach().requires_grad_()
-        value = score(x)
+        total = (value := score(x)).sum()  # with an upstream gradient in its place, torch would import SymPy
     if not value.requires_grad:
         return value, torch.zeros_like(x)
-    return value.detach(), torch.autograd.grad(value, x, torch.ones_like(value), materialize_grads=True)[0]
+    return value.detach(), torch.autograd.grad(total, x, materialize_grads=True)[0]

@@ -137,9 +137,9 @@ def squared_distances(left: Tensor, right: Tensor, exact: bool = False) -> Tenso
 
 def expanded_distances(left: Tensor, right: Tensor) -> Tensor:
     """Return |a|² - 2 a.b + |b|² between all rows. For points near the origin that is |a - b|², up to a rounding."""
-    sizes = left.square().sum(-1, keepdim=True)
-    others = sizes if right is left else right.square().sum(-1, keepdim=True)
-    return torch.add(sizes, left @ right.mT, alpha=-2).add_(others.mT)
+    sizes = (left * left).sum(-1, keepdim=True)
+    others = sizes if right is left else (right * right).sum(-1, keepdim=True)
+    return (left @ (-2 * right).mT).add_(sizes).add_(others.mT)
 
 
 def same(left: Tensor, right: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """A stand-in for a GPU. Importing it registers the device "sim", whose tensors keep their numbers on the CPU.
 
 It refuses what CUDA refuses: ``.numpy()``, mixed devices, CPU generators, and device indices into CPU tensors.
+Like CUDA, it divides by a number by multiplying with its reciprocal, and it runs out of memory beyond ``CAPACITY``. It
+also refuses what would not repeat there, or is reported to fail: ``scatter_add``, ``index_add`` and a huge ``eigh``.
 ``counting`` tallies kernels, reads that make the host wait, uploads, and draws from the device's own generator.
 """
 
@@ -21,6 +23,8 @@ _READS = {
     *("_local_scalar_dense", "nonzero", "equal", "masked_select", "unique_dim", "_unique2", "repeat_interleave"),
     *("_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "cholesky_inverse"),
 }
+_UNORDERED = {"scatter_add", "scatter_add_", "index_add", "index_add_"}
+CAPACITY = [2**62]  # the most entries of one result
 _tallies = []
 
 
@@ -72,6 +76,10 @@ def _admit(name, op, args, kwargs):
     leaves = tree_leaves((args, kwargs))
     if any(isinstance(each, torch.Generator) for each in leaves):
         raise RuntimeError(f"{name}: expected a 'sim' device type for generator but found 'cpu'")
+    if name in _UNORDERED and args[0].is_floating_point() and torch._C._current_graph_task_id() < 0:  # not a gradient
+        raise RuntimeError(f"{name}: sums in a different order on each run")
+    if name == "_linalg_eigh" and args[0].shape[:-2].numel() > 32_000:
+        raise RuntimeError(f"{name}: too many matrices in one batch")
     if name in _COPIES:
         source, target = args[1::-1] if name == "copy_" else (args[0], kwargs.get("device") or args[0])
         moved = _is_here(source) != _is_here(target) and source.numel()
@@ -94,6 +102,10 @@ def _admit(name, op, args, kwargs):
             _count(kind)
 
 
+def _is_number(divisor, originals):
+    return not isinstance(divisor, torch.Tensor) or not _is_here(originals[id(divisor)][0])
+
+
 def _kernel(op):
     name = op._schema.name.partition("::")[2]
     if name in _METADATA:
@@ -110,6 +122,8 @@ def _kernel(op):
             return host
 
         def up(host):
+            if host.numel() > CAPACITY[0] and not leaving:
+                raise torch.OutOfMemoryError(f"sim out of memory. Tried to allocate {host.numel()} entries")
             if id(host) not in originals:
                 return host if leaving else _to_device(host)
             tensor, _ = originals[id(host)]
@@ -120,6 +134,11 @@ def _kernel(op):
         args, kwargs = tree_map_only(torch.Tensor, down, (args, kwargs))
         if "device" in kwargs and not leaving:
             kwargs["device"] = torch.device("cpu")
+        if name in ("div", "div_") and _is_number(args[1], originals) and not kwargs.get("rounding_mode"):
+            reciprocal = (1 / torch.as_tensor(args[1], dtype=torch.float64, device="cpu")).item()
+            return up(
+                args[0].mul_(reciprocal) if name == "div_" else torch.mul(args[0], reciprocal, out=kwargs.get("out"))
+            )
         return tree_map_only(torch.Tensor, up, (op.overloadpacket if numbers else op)(*args, **kwargs))
 
     return run

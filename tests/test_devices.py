@@ -1,6 +1,5 @@
 """The solver, the posterior and the ascent stay on the device of their inputs, and seldom read from it."""
 
-import numpy as np
 import pytest
 import torch
 from gpytorch.kernels import MaternKernel
@@ -8,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import phidro
 from phidro import memory
-from phidro.acquisition.dual import JointCoordinates, adam_round
+from phidro.acquisition.dual import JointCoordinates
 from phidro.space import Region
 from tests.gps import make_gp, rand
 from tests.oracles import NAMES, divergence_named
@@ -38,7 +37,9 @@ def dual_of(kernel, name="kl", device="cpu"):
 
 
 def joint_at(dual, x):
-    return JointCoordinates(dual.pinned(x), x, Region(np.ones(x.shape), BOUNDS.numpy()))
+    """With no tolerance an ascent takes all its steps."""
+    region = Region(lambda x: x.clamp(0, 1), torch.clone, None, steps=3, tolerance=0)
+    return JointCoordinates(dual.pinned(x), x[None], region)
 
 
 def value_and_gradient(function, inputs):
@@ -67,7 +68,7 @@ def test_the_posterior_and_the_ascent_create_no_tensor_on_the_default_device(ker
 
     def work(dual):
         joint = joint_at(dual, x)
-        z = adam_round(joint, joint.lift(x), 0.05, 0.01, steps=3)
+        z = joint.region.maximize(joint.objective, joint.lift(x[None]))
         return z, value_and_gradient(dual.exact, x[:, None, :]), dual(torch.cat([x, x], -1)[:, None, :])
 
     dual = dual_of(kernel)
@@ -90,9 +91,9 @@ def test_a_solve_reads_from_the_device_a_few_times_however_many_rows(name, rows)
 def test_an_ascent_step_never_reads_from_the_device(kernel, name):
     x = rand(4, 2, seed=1)
     joint = joint_at(dual_of(kernel, name), x)
-    z = joint.lift(x)
+    z = joint.lift(x[None])
     with HostReads() as reads:
-        moved = adam_round(joint, z, 0.05, 0.01, steps=3)
+        moved = joint.region.maximize(joint.objective, z)
     assert reads.count == 0
     assert not torch.equal(moved, z)
 
@@ -117,6 +118,24 @@ def test_the_default_acquisition_takes_few_kernels_and_reads(in_a_study):
     counts = evaluation("chi2", in_a_study)
     assert 100 < counts["kernel"] <= 250
     assert 0 < counts["read"] <= 4
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="counts on the simulated device")
+@pytest.mark.parametrize("studies", [1, 64])
+def test_an_ask_takes_few_kernels_and_transfers_however_many_studies(studies):
+    from benchmarks.speed_launches import whole_ask
+
+    counts = whole_ask(studies)
+    assert 1000 < counts["kernel"] <= 3000
+    assert 0 < counts["read"] + counts["upload"] <= 30
+    assert not counts["draw"]
+
+
+def test_processes_that_share_a_gpu_share_its_memory(monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 8 * 10**9)
+    alone = memory.block_entries(torch.device("cuda", 50))
+    with memory.shared_among(4):
+        assert memory.block_entries(torch.device("cuda", 50)) == alone // 4
 
 
 @pytest.mark.gpu

@@ -39,11 +39,20 @@ def test_imports_point_up_the_layout_only():
         assert part != "design" or imported <= {"design", *basics}, path
 
 
-def test_no_class_or_module_name_means_two_things():
+def test_no_public_name_or_name_within_a_folder_means_two_things():
     paths = [path for path in PACKAGE.rglob("*.py") if path.name != "__init__.py"]
-    nodes = [node for path in paths for node in ast.parse(path.read_text("utf-8")).body]
-    for names in ([node.name for node in nodes if isinstance(node, ast.ClassDef)], [path.name for path in paths]):
+    nodes = [(path, node) for path in paths for node in ast.parse(path.read_text("utf-8")).body]
+    classes = [(path.parent, node.name) for path, node in nodes if isinstance(node, ast.ClassDef)]
+    public = [name for _, name in classes if name in {*phidro.__all__, *phidro.design.__all__}]
+    for names in (classes, public):
         assert [name for name, count in Counter(names).items() if count > 1] == []
+
+
+def test_the_default_loop_does_not_wait_for_botorch_or_for_symbolic_algebra():
+    files = [f"examples/coating.{ending}" for ending in ("yaml", "csv")]
+    code = f"import sys, phidro; study = phidro.Study.load({files[0]!r}).optimizer({files[1]!r}); study.ask(); "
+    code += "study.recommend(); print(sorted({'botorch', 'gpytorch', 'scipy.stats', 'sympy'} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=PACKAGE.parent, text=True) == "[]\n"
 
 
 def test_help_does_not_wait_for_heavy_libraries():

@@ -72,7 +72,7 @@ def test_predictions_leave_their_own_row_out_and_importance_finds_what_matters()
     }
     assert shares == pytest.approx({"a": 4 / 6, "b": 1 / 6, "c": 1 / 6, "z": 0}, abs=0.1)
 
-    results = plots._results(optimizer)["y"]
+    results = plots._posteriors(optimizer)["y"]
     gp = results.likeliest
     others = type(gp).of(gp.terms, gp.inputs[1:], gp.targets[1:], gp.noise[1:])
     expected = results.in_units(gp.outcome(others.mean(gp.inputs[:1]))).item()

@@ -50,6 +50,10 @@ class Truth:
         """Return how far each decision falls short of the optimum. A negative result is never clipped."""
         return (self.optimum - self.values(decisions)).tolist()
 
+    def regret(self, decision: Row) -> float:
+        """Return that of one decision."""
+        return self.regrets([decision])[0]
+
     @cached_property
     def optimum(self) -> float:
         """The largest true value, found numerically."""
@@ -155,7 +159,7 @@ class Replay:
         return Truth.around(self.problem, observed_contexts(recent, Space(self.problem.contexts)), self._config)
 
     def regrets(self, seen: Sequence[Row], decisions: list[tuple[int, Row]]) -> list[float]:
-        return [self.truth(seen[:known]).regrets([decision])[0] for known, decision in decisions]
+        return [self.truth(seen[:known]).regret(decision) for known, decision in decisions]
 
 
 def environment_of(problem: Problem, config: Config) -> Environment | Replay:

@@ -13,7 +13,7 @@ from phidro.kernels import largest_differences
 
 _LEADERS = 5
 _SURE = 0.95  # the chance that no decision is better by more than the possible gain
-_FEW_RIVALS = 32  # more of them share as many samples in all
+_FEW_CELLS = 1024  # of all the rivals together; more have a quarter of the samples
 
 
 class Rivals(NamedTuple):
@@ -46,7 +46,7 @@ def rivals(recommender: Recommender, x: Tensor) -> Rivals:
     """A rival counts in the samples in which it meets the limits."""
     task, samples, goal = recommender.task, recommender.samples, recommender.task.objectives[0]
     decisions = recommender.contenders(x)
-    n = SAMPLES if decisions.shape[1] <= _FEW_RIVALS else SAMPLES // 4
+    n = SAMPLES if decisions.shape[1] * task.balls[0].weights.shape[1] <= _FEW_CELLS else SAMPLES // 4
     goals, feasible = task.judge(samples.coupled(samples.values(decisions, n, shaken=True), decisions))
     values, feasible = goals[..., 0], feasible & ~repeats(decisions)[..., None]
     best = values.where(feasible, -torch.inf).amax(1, keepdim=True)

@@ -15,11 +15,10 @@ from phidro.policy.bound import BLURS, Tradeoff, wall
 from phidro.policy.task import Task
 from phidro.seeding import standard_normals
 from phidro.space import Score
-from phidro.surrogate.base import Ensemble
+from phidro.surrogate.base import MEMBERS, Ensemble
 
 SAMPLES = 1024
 DOUBT = 0.1  # the chance of breaking a limit from which a recommendation is marked down steeply
-_RUNS = 16  # of consecutive samples, each of which comes from one member of an ensemble
 
 
 class RobustSamples:
@@ -63,7 +62,7 @@ class RobustSamples:
             deviations = (margins.var(2, keepdim=True) + BLURS[-1] ** 2).sqrt()
             return total - wall(quantile((margins / deviations).amin(-1), DOUBT))
 
-        return Score(score, self._block_size(n, 1 if rough else _RUNS))
+        return Score(score, self._block_size(n, 1 if rough else MEMBERS))
 
     @torch.no_grad()
     def coupled(self, samples: Tensor, decisions: Tensor) -> Tensor:
@@ -87,12 +86,12 @@ class RobustSamples:
                 correlation = (covariance / deviations[:, None] / deviations[..., None]).clamp(-1, 1)
                 root = cholesky(correlation.where(identity == 0, 1 + 1e-6), 1e-5)
             normals = root @ _independent_normals(m, n, place).on(samples.device)
-            ranks = normals.unflatten(-1, (_RUNS, -1)).argsort().argsort()
-            ordered = samples[..., place].unflatten(-1, (_RUNS, -1)).sort().values
+            ranks = normals.unflatten(-1, (MEMBERS, -1)).argsort().argsort()
+            ordered = samples[..., place].unflatten(-1, (MEMBERS, -1)).sort().values
             joint.append(ordered.gather(-1, ranks.expand_as(ordered)).flatten(2))
         return torch.stack(joint, -1)
 
-    def _block_size(self, n: int, members: int = _RUNS) -> int:
+    def _block_size(self, n: int, members: int = MEMBERS) -> int:
         entries = self._count * self._n * max(n, members * self._rows)
         return max(2 * block_entries(self.task.ball.device) // entries, 1)
 

@@ -102,8 +102,8 @@ def minimum(values: Tensor, weights: Tensor, divergence: Divergence, radius: flo
     if weights.ndim > 1 or isinstance(radius, Tensor):
         shapes = values.shape[:-1], weights.shape[:-1], getattr(radius, "shape", ())
         try:
-            rows = torch.broadcast_shapes(*shapes)
-        except RuntimeError:
+            rows = np.broadcast_shapes(*shapes)
+        except ValueError:
             raise ValueError(
                 "The rows of values, of weights and of radius have the shapes {}, {} and {}; give one radius and one "
                 "set of weights, or one for each row of values.".format(*map(tuple, shapes))

@@ -25,7 +25,7 @@ _ROUNDING = 1e-11  # of the prior variance; it keeps a covariance positive where
 
 
 class SeparableKernel(Protocol):
-    """``(G, a, d)`` and ``(G, b, d)`` give a tensor for each term, which broadcasts to ``(G, a, b)``."""
+    """``(G, a, d)`` and ``(G, b, d)`` give a tensor for each term, which broadcasts to ``(G, a, b)``, as the first is."""
 
     @property
     def d_x(self) -> int: ...
@@ -46,7 +46,13 @@ def _total(terms: Iterable[Tensor]) -> Tensor:
 
 
 def _products(left: Iterable[Tensor], right: Iterable[Tensor]) -> Tensor:
-    return _total(map(torch.mul, left, right))
+    """Return the sum of the products of some terms, of which the first has the whole shape."""
+    (a, b), *rest = zip(left, right, strict=True)
+    return reduce(lambda total, pair: total.addcmul_(*pair), rest, a * b)
+
+
+def _squared_norm(rows: Tensor) -> Tensor:
+    return torch.linalg.vecdot(rows, rows) if rows.requires_grad else torch.linalg.vector_norm(rows, dim=-1).square_()
 
 
 def kernel_between(kernel: SeparableKernel, left: Tensor, right: Tensor) -> Tensor:
@@ -167,7 +173,7 @@ class BatchedGP:
         return (mean, variance) if self.unwarp is None else self.unwarp.moments(mean, variance)
 
     def variance_of_average(self, x: Tensor, weights: Tensor) -> Tensor:
-        return self._prior_variance(weights) - self._whitened_average(x, weights).square().sum(-1)
+        return self._prior_variance(weights) - _squared_norm(self._whitened_average(x, weights))
 
     def covariance_of_averages(self, x: Tensor, weights: Tensor) -> Tensor:
         moved, table, whitened = self._moved(x), self._by_error(weights), self._whitened_average(x, weights)
@@ -215,7 +221,7 @@ class BatchedGP:
         covariance = prior[:, None] - (anchors[:, None] @ whitened) @ whitened.mT  # (G, B, anchors, n)
         root = _root(covariance @ anchors[:, None].mT, variance)
         loadings = torch.linalg.solve_triangular(root, covariance, upper=False)
-        rest = self._own_variance[:, None] - whitened.square().sum(-1) - loadings.square().sum(-2)
+        rest = self._own_variance[:, None] - _squared_norm(whitened) - (loadings * loadings).sum(-2)
         shared, own = normals.tensor_split([ANCHORS], -1)
         return (shared @ loadings).addcmul_(own, rest.clamp(min=1e-300).sqrt()[:, :, None]).add_(mean[:, :, None])
 
@@ -270,7 +276,7 @@ class BatchedGP:
         for start in range(0, count, size):
             rows = (a[:, start : start + size, None] if a.shape[1] == count else a[:, :, None] for a in in_x)
             whitened = self.regression.whiten(_products(rows, (b[:, None] for b in in_c)))
-            parts.append(torch.linalg.vector_norm(whitened, dim=-1).square())
+            parts.append(_squared_norm(whitened))
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
     def _whitened_average(self, x: Tensor, weights: Tensor) -> Tensor:

@@ -19,8 +19,8 @@ from torch import Tensor
 from phidro.devices import Constant
 
 _WIDTH = 0.1  # of the range of the outcomes: how near an end they count as piled up
-_SEGMENTS = 1024
-_TABULATED = 8.0  # standard deviations of g; beyond them the inverse is a line
+_SEGMENTS = 512
+_TABULATED = 6.0  # standard deviations of g; beyond them the inverse is a line
 
 
 def _basis(t: Tensor) -> Tensor:
@@ -33,7 +33,7 @@ def _basis_slopes(t: Tensor) -> Tensor:
 
 
 _GRID = Constant(np.linspace(-_TABULATED, _TABULATED, _SEGMENTS + 1))
-_SHARES = Constant(_basis(torch.from_numpy(0.5 + np.sinh(np.linspace(-7, 7, 2 * _SEGMENTS)) / 4)).T)
+_SHARES = Constant(_basis(torch.from_numpy(0.5 + np.sinh(np.linspace(-7, 7, 4 * _SEGMENTS)) / 4)).T)
 
 
 class Warp(NamedTuple):

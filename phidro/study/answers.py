@@ -23,7 +23,7 @@ from phidro.space import Row
 from phidro.study.lockstep import Group, Member, answered, in_lockstep
 from phidro.study.state import Contexts, StudyState
 from phidro.study.suspects import suspects
-from phidro.surrogate.base import Cells
+from phidro.surrogate.base import MEMBERS, Cells
 
 T = TypeVar("T")
 
@@ -57,7 +57,7 @@ def _member(state: StudyState, radius: float | None) -> Member:
         (name, *levels, sum(row[name] == levels[0] for row in rows))
         for name, levels in contexts.reference.alike.items()
     )
-    entries = len(history.wanted) * (16 * finished * (finished + cells) + 2 * SAMPLES * cells)
+    entries = len(history.wanted) * (MEMBERS * finished * (finished + cells) + 2 * SAMPLES * cells)
     return Member(state, contexts, derive_seed(state.seed, finished), (contexts.count, alike), entries)
 
 

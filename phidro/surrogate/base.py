@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from botorch.models.model import Model
 
 T = TypeVar("T")
+MEMBERS = 8  # the most that an ensemble has
 _REMEMBERED = 4  # fits of one outcome: with and without the warp, on all the rows and on those of the last refit
 
 

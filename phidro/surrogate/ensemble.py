@@ -18,7 +18,7 @@ from phidro.gp.batched import BatchedGP, BatchedRegression
 from phidro.gp.warp import Warp
 from phidro.memory import block_entries
 from phidro.seeding import Streams, derive_seed
-from phidro.surrogate.base import Cells, Observations
+from phidro.surrogate.base import MEMBERS, Cells, Observations
 from phidro.surrogate.fit import LIMIT, Fit, Likelihood, kernel_at, likelihoods, regression_of
 
 # Multiples of a row's misfit, set by the coverage on cliffs and on tables. A cell's own term already explains most.
@@ -49,7 +49,7 @@ class Members:
         centres = _by_evidence(fit, size // 2)
         drawn = likelihoods(observations, warp is not None).each(_draw, normals, *centres)
         unwarped = torch.zeros_like(kinships, dtype=torch.bool)
-        if warp is not None and not prior.is_discrete and size >= 8:
+        if warp is not None and not prior.is_discrete and size == MEMBERS:
             # A warp is judged mostly where outcomes crowd, and can bend a plain trend there. A quarter go without it.
             strong = likeliest.hyperparameters.warp[:, 1:, 0].amax(-1) > 1
             if strong.any():
@@ -76,9 +76,9 @@ class Members:
         return self.regression.targets + (multiple * self.signs * misfit).flatten(0, 1)[..., None]
 
     def bind(self, cells: Cells, alike: Sequence[list[int]]) -> "BoundMembers":
-        contexts = repeat(cells.contexts, self.signs.shape[1])
+        contexts = repeat(cells.contexts, size := self.signs.shape[1])
         gps = (
-            _LeastOfAlike(self.regression, contexts, alike)
+            _LeastOfAlike(self.regression, contexts, alike, size)
             if alike
             else BatchedGP(self.regression, contexts, cells.errors)
         )
@@ -133,12 +133,11 @@ def _draw(likelihood: Likelihood, normals: Tensor, *fields: Tensor) -> _Drawn:
     root = torch.linalg.cholesky_ex(centres.curvature[..., :shared, :shared]).L
     moves = torch.linalg.solve_triangular(root.mT, normals[..., None], upper=True)[..., 0]
     moves = _both_ways(torch.nn.functional.pad(moves, (0, centres.z.shape[-1] - shared)))
-    allowed = normals.square().sum(-1) / 2 + 1
+    allowed = normals.square().sum(-1) / 2
     z, smoothness, least, allowed = (_twice(each) for each in (centres.z, centres.smoothness, centres.loss, allowed))
     repeated = likelihood.map(lambda each: repeat(each, z.shape[1]))
     rise = repeated.loss((z + moves).clamp(-LIMIT, LIMIT).flatten(0, 1), smoothness.flatten()).view_as(least) - least
-    # Where the loss rises like a cube, which is typical of its steep side, this brings it to what is allowed.
-    shares = (allowed / rise.maximum(allowed)) ** (1 / 3)
+    shares = (allowed / rise.maximum(allowed)).sqrt()  # enough wherever the loss rises at least like a square
     return _Drawn(torch.addcmul(z, shares[..., None], moves).clamp(-LIMIT, LIMIT), smoothness)
 
 
@@ -167,9 +166,9 @@ class _LeastOfAlike(BatchedGP):
     share a part of f, and each adds an independent part of its own that no row says anything about.
     """
 
-    def __init__(self, regression: BatchedRegression, contexts: Tensor, groups: Sequence[list[int]]) -> None:
+    def __init__(self, regression: BatchedRegression, contexts: Tensor, groups: Sequence[list[int]], size: int) -> None:
         super().__init__(regression, contexts)
-        self._groups, self._least = [], dict[int, Tensor]()
+        self._groups, self._least, self._size = [], dict[int, Tensor](), size
         for first, second, *others in groups:
             places = contexts[..., first].argsort(descending=True, stable=True)[:, : int(contexts[0, :, first].sum())]
             ours, twins = take(contexts, places), take(contexts, places)
@@ -197,9 +196,10 @@ class _LeastOfAlike(BatchedGP):
 
     def _draw_least(self, places: Tensor, own: Tensor, count: int, n_samples: int) -> Tensor:
         """Return the least of the levels' own parts, ``(G, samples, n)``. They come from a pool, which is quicker."""
-        generator, width = torch.Generator().manual_seed(count), own.shape[-1]
-        normals = torch.randn(8 * count, width, generator=generator, dtype=torch.float64, device="cpu").to(own)
-        picks = torch.randint(len(normals), (n_samples, count), generator=generator, device="cpu").to(own.device)
+        generator, width, studies = torch.Generator().manual_seed(count), own.shape[-1], len(own) // self._size
+        normals = torch.randn(self._size, 4 * count + 64, width, generator=generator, dtype=torch.float32, device="cpu")
+        normals = torch.cat([normals, -normals], 1).to(own).repeat(studies, 1, 1)
+        picks = torch.randint(normals.shape[1], (n_samples, count), generator=generator, device="cpu").to(own.device)
         jitter = 1e-8 * self.kernel.variance * torch.eye(width, dtype=own.dtype, device=own.device)
         pool = normals @ cholesky(own + jitter, 1e-8).mT
         blocks = picks.split(max(block_entries(own.device) // (len(own) * count * width), 1))

@@ -5,13 +5,18 @@ u_i = (dK / dz_i) alpha, the negative log posterior has
 
     gradient_i = (tr(K^-1 dK / dz_i) - u_i . alpha) / 2 + z_i,    curvature_ij = u_i' K^-1 u_j / 2 + [i = j].
 
-A strength of the warp has u_i = -sqrt(2) dg / dz_i in the curvature. The same matrix gives Laplace's approximation.
-The number of steps is fixed, so nothing is read from the device.
+A strength of the warp has u_i = -sqrt(2) dg / dz_i in the curvature.
+Where the data push a variance, a strength or a squared scale below its prior, the loss grows in proportion to it. That
+matrix misses this. The curvature then follows from the slope, which at the optimum is the prior's pull, so it is added.
+
+The same matrix gives Laplace's approximation.
+Steps come in rounds of a fixed length, within which nothing is read from the device.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import itemgetter
 from typing import NamedTuple, Self, TypeVar
 
 import torch
@@ -28,9 +33,10 @@ from phidro.surrogate.prior import CONSTANT, SMOOTHNESSES, DefaultKernel, GPPrio
 T = TypeVar("T")
 
 LIMIT = 7.0  # of each entry of z
-_STEPS, _FURTHER_STEPS = 7, 3  # from the prior's start, and from the fit of another smoothness
-_LONGER = {RBF: -0.7, 1.5: 0.3, 0.5: 0.7}  # how far z of a length lies from that at smoothness 5/2, as a rule
-_LONGEST_STEP = 1.5
+_STEPS, _FURTHER_STEPS = 7, 2  # from the prior's start, and from the fit of another smoothness
+_LONGER = {RBF: -0.6, 1.5: 0.3, 0.5: 0.7}  # how far z of a length lies from that at smoothness 5/2, as a rule
+_MORE_ROUNDS, _UNSETTLED = 6, 3.0  # for the few fits that promise more than so many nats, as of exact results
+_LONGEST_STEP = 1.0  # in each entry of z
 _ALIKE, _ALIKE_TARGETS = 0.04, 0.2  # of each real range, and of the standard deviation of the targets
 _PADDED = 64  # the rows of a fit are a multiple of this, so that studies keep one shape
 _MOST_ROWS = 512  # to fit on; every GP is conditioned on all
@@ -92,11 +98,12 @@ class Likelihood:
         fits = []
         for likelihood, start, its_smoothness in self._blocks(z, smoothness):
             best, damping = _Evaluation(likelihood, start, its_smoothness).fit(), torch.ones_like(start[:, :1])
-            for _ in range(steps):
-                step = _solve(best.curvature, best.gradient)
-                step = step * (_LONGEST_STEP / step.abs().amax(-1, keepdim=True)).clamp_(max=1)
+            for left in reversed(range(steps)):
+                step = _solve(best.curvature, best.gradient).clamp_(-_LONGEST_STEP, _LONGEST_STEP)
                 moved = torch.addcmul(best.z, damping, step, value=-1).clamp_(-LIMIT, LIMIT)
-                trial = _Evaluation(likelihood, moved, its_smoothness).fit()
+                there = _Evaluation(likelihood, moved, its_smoothness)
+                # The last step is short, so the curvature before it serves, and no gradient is needed after it.
+                trial = there.fit() if left else best._replace(z=moved, loss=there.loss)
                 better = trial.loss < best.loss
                 best = Fit(
                     *(old if new is old else choose(better, new, old) for new, old in zip(trial, best, strict=True))
@@ -119,7 +126,7 @@ class Likelihood:
         rows, width = self.points.shape[1:]
         size = max(block_entries(z.device) // (2 * rows * max(rows, width)), 1)
         spans = [slice(start, start + size) for start in range(0, len(z), size)]
-        return [(self.map(lambda t, at=at: t[at]), z[at], smoothness[at]) for at in spans]  # type: ignore[misc]
+        return [(self.map(itemgetter(at)), z[at], smoothness[at]) for at in spans]
 
 
 class _Evaluation:
@@ -162,10 +169,9 @@ class _Evaluation:
         loadings = likelihood.prior.loadings.on(z.device).T
         gradient = torch.addmm(z, torch.baddbmm(traces, alpha.mT, moves, alpha=-1)[:, 0], loadings, alpha=0.5)
         whitened = inverse @ (moves @ loadings)
-        identity = torch.eye(z.shape[-1], dtype=z.dtype, device=z.device)
-        return Fit(
-            z, self.found.smoothness, self.loss, gradient, torch.baddbmm(identity, whitened.mT, whitened, alpha=0.5)
-        )
+        own = 1 - (z * likelihood.prior.rates.on(z.device)).clamp_(max=0)
+        curvature = torch.baddbmm(own.diag_embed(), whitened.mT, whitened, alpha=0.5)
+        return Fit(z, self.found.smoothness, self.loss, gradient, curvature)
 
     def _of_variances(self, alpha: Tensor, precision: Tensor) -> tuple[Tensor, Tensor]:
         """Return u, ``(G, N, 5)``, and the traces, ``(G, 1, 5)``, for the logarithms of a, b, c, residual and odds."""
@@ -216,14 +222,23 @@ def fit_smoothnesses(likelihood: Likelihood, tried: tuple[float, ...]) -> Fit:
     count, device = len(likelihood.points), likelihood.points.device
     first, *later = (torch.full((count,), SMOOTHNESSES.index(each), device=device) for each in tried)
     start = likelihood.prior.start.on(device)
-    fit = likelihood.descend(start.expand(count, -1), first, _STEPS)
+    fit = likelihood.descend(start.expand(count, -1), first, _STEPS + (0 if later else _FURTHER_STEPS))
     fits = Fit(*(each[:, None] for each in fit))
-    if not later:
-        return fits
-    repeated, lengths = likelihood.map(lambda t: repeat(t, len(later))), (start != 0).to(start)
-    starts = torch.stack([fit.z.add(lengths, alpha=_LONGER[each]) for each in tried[1:]], 1)
-    others = repeated.descend(starts.flatten(0, 1), torch.stack(later, 1).flatten(), _FURTHER_STEPS)
-    return Fit(*(torch.cat([a, b.unflatten(0, (count, -1))], 1) for a, b in zip(fits, others, strict=True)))
+    if later:
+        repeated, lengths = likelihood.map(lambda t: repeat(t, len(later))), (start != 0).to(start)
+        starts = torch.stack([fit.z.add(lengths, alpha=_LONGER[each]) for each in tried[1:]], 1)
+        others = repeated.descend(starts.flatten(0, 1), torch.stack(later, 1).flatten(), _FURTHER_STEPS)
+        fits = Fit(*(torch.cat([a, b.unflatten(0, (count, -1))], 1) for a, b in zip(fits, others, strict=True)))
+    for _ in range(_MORE_ROUNDS):
+        # What Newton's method still promised before the last step. It understates a long way to go.
+        promised = (fits.gradient * _solve(fits.curvature, fits.gradient)).sum(-1) / 2
+        could_win = fits.loss - 3 * promised < fits.loss.amin(-1, keepdim=True)
+        studies, kinds = at = ((promised > _UNSETTLED) & could_win).nonzero(as_tuple=True)
+        if not len(studies):
+            break
+        further = likelihood.map(itemgetter(studies)).descend(fits.z[at], fits.smoothness[at], 2 * _FURTHER_STEPS)
+        fits = Fit(*(old.index_put((studies, kinds), new) for old, new in zip(fits, further, strict=True)))
+    return fits
 
 
 class Likelihoods(NamedTuple):
@@ -250,7 +265,7 @@ def likelihoods(observations: Observations, warped: bool) -> Likelihoods:
         [studies] = (sizes == size).nonzero(as_tuple=True)
         rows = order[studies, :size].where(torch.arange(size, device="cpu") < kept[studies, None], -1)
         rows, at = rows.to(observations.device), None if len(studies) == len(sizes) else studies.to(observations.device)
-        some = whole if at is None else whole.map(lambda t, at=at: t[at])  # type: ignore[misc]
+        some = whole if at is None else whole.map(itemgetter(at))
         groups.append((at, some.on_rows(rows.clamp(min=0), (rows >= 0).to(there.targets))))
     return Likelihoods(groups)
 

@@ -85,7 +85,11 @@ class GPPrior:
         owners = [each for each in inputs for _ in each.columns]
         self.d_x, self.n_shared = sum(not each.is_context for each in owners), len(_REAL_PRIORS) + len(inputs)
         self.real_columns = [column for column, each in enumerate(owners) if each.kind == "real"]
-        self.centre, self.loadings = map(Constant, self._logarithms(owners))
+        centre, loadings = self._logarithms(owners)
+        self.centre, self.loadings = Constant(centre), Constant(loadings)
+        # How fast the logarithm of a variance, a strength or a squared scale rises with each entry of z.
+        rates = loadings * np.r_[np.ones(8), np.full(len(owners), 2)]
+        self.rates = Constant(rates.max(-1) + rates.min(-1))
         # From long lengths, a fit can settle on an input that does nothing and wiggles in another.
         short = [0.0] * len(_REAL_PRIORS) + [-1.5 * each.is_numeric for each in inputs]
         self.start = Constant(np.pad(short, (0, sum(not each.is_numeric for each in owners))))
@@ -118,8 +122,13 @@ class GPPrior:
                 continue
             scales = found.scales[..., span]
             scales = scales * mask.on(left.device)[side, :, span] if len(self._kinds[side]) > 1 else scales
-            squares.append(expanded_distances(left * scales, right * scales))
-        return stationary(*squares, smoothness=found.smoothness)[0]
+            squares.append(expanded_distances((left if numeric else left.detach()) * scales, right * scales))
+        numbers, levels = squares
+        if numbers is None or not numbers.requires_grad:
+            return stationary(numbers, levels, found.smoothness)[0]
+        with torch.no_grad():  # the written slope takes far fewer operations than autograd's
+            value, slope = stationary(numbers, levels, found.smoothness, with_slope=True)
+        return torch.addcmul(value, value * slope, numbers - numbers.detach(), value=-0.5)
 
     def _logarithms(self, owners: list[Input]) -> tuple[np.ndarray, np.ndarray]:
         """Return the centre and the loadings that give a, b, c, the residual, the odds, the warp and the scales."""
@@ -175,17 +184,17 @@ def stationary(
         return _decay(levels * -0.5), None
     shape = _MATERN.on(numbers.device).index_select(0, smoothness).view(-1, 8, *[1] * (numbers.ndim - 1))
     p0, p1, p2, e1, e2, s0, s1, s2 = shape.unbind(1)
-    squared = numbers.clamp(0, 1e8).add_(_TIP)
+    squared = numbers.add(_TIP).clamp_(_TIP / 2, 1e8)
     inverse = squared.rsqrt()
     r = squared * inverse  # twice as fast as a root
     exponent = (e1 * r).addcmul_(e2, squared)
     polynomial = torch.addcmul(p0, p1, r).addcmul_(p2, squared)
-    value = _decay(exponent if levels is None else exponent.add_(levels, alpha=-0.5)) * polynomial
+    value = _decay(exponent if levels is None else exponent.add_(levels, alpha=-0.5)).mul_(polynomial)
     return value, torch.addcmul(s0, s1, r).addcmul_(s2, inverse).div_(polynomial) if with_slope else None
 
 
 def _decay(exponent: Tensor) -> Tensor:
-    return exponent.clamp(-150, 0).exp_()  # products then stay clear of denormal numbers, which are very slow
+    return exponent.clamp_(-150, 0).exp_()  # products then stay clear of denormal numbers, which are very slow
 
 
 @dataclass(frozen=True, eq=False)

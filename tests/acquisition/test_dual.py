@@ -1,8 +1,11 @@
 import math
 
 import pytest
+import scipy.optimize
 import torch
+from botorch.models import SingleTaskGP
 from botorch.models.transforms import Normalize
+from botorch.test_functions import Hartmann
 
 import phidro
 from tests.gps import make_gp, plain_marginals, rand
@@ -68,13 +71,15 @@ def test_minimising_in_wide_bounds_with_a_fixed_feature(method, radius):
     assert -1e-4 < value - dual.exact(line[:, None, :]).max() < 2e-3  # the grid misses the tip of a kink
 
 
-@pytest.mark.parametrize("name", ["chi2", "tv", "hellinger"])
+@pytest.mark.parametrize(
+    ("name", "method"), [("chi2", "scipy"), ("tv", "scipy"), ("hellinger", "scipy"), ("chi2", "adam")]
+)
 @pytest.mark.parametrize("kind", ["inequality_constraints", "equality_constraints"])
-def test_linear_constraints_bind_x_alone(name, kind):
+def test_linear_constraints_bind_x_alone(name, method, kind):
     torch.manual_seed(0)
     dual, bounds = dual_of(name), BOUNDS * 0.9 + 0.1
     constraint = {kind: [(torch.tensor([0, 1]), torch.tensor([1.0, 2.0], dtype=torch.float64), 1.5)]}
-    x, value = phidro.optimize_dual_acqf(dual, bounds, **constraint)
+    x, value = phidro.optimize_dual_acqf(dual, bounds, method=method, **constraint)
     grid = torch.cartesian_prod(*(torch.linspace(0.1, 1, n, dtype=torch.float64) for n in (181, 361)))
     excess = grid[:, 0] + 2 * grid[:, 1] - 1.5
     expected = dual.exact(grid[(excess if kind.startswith("in") else -excess.abs()) > -1e-9, None, :]).max()
@@ -96,7 +101,6 @@ def test_a_constraint_and_a_fixed_feature_hold_together():
         ({"method": "sgd"}, "method must be"),
         ({"bounds": BOUNDS.flip(0)}, "bounds must be"),
         ({"bounds": BOUNDS.repeat(1, 2)}, "decision columns only"),
-        ({"method": "adam", "inequality_constraints": [(torch.tensor([0]), BOUNDS[1, :1], 0.5)]}, "method='scipy'"),
     ],
 )
 def test_bad_requests_say_what_to_change(options, message):
@@ -115,3 +119,24 @@ def test_the_ascent_maximises_the_forward_of_a_subclass(method):
     x, value = phidro.optimize_dual_acqf(dual, BOUNDS, method=method)
     assert x.tolist() == [pytest.approx([0.9, 0.9], abs=0.01)]
     assert value.item() == pytest.approx((dual.exact(x) - 1e3 * (x - 0.9).square().sum() + 100).item())
+
+
+@pytest.mark.parametrize(("name", "radius"), [("hellinger", 20), ("chi2", 100), ("tv", 1.5)])
+def test_joint_ascent_follows_a_kink_in_five_dimensions_to_its_top(name, radius):
+    points, bounds = rand(60, 6), BOUNDS[:, :1].repeat(1, 5)
+    model = SingleTaskGP(points, -Hartmann(6)(points)[:, None])
+    model.covar_module.lengthscale = 0.5
+    dual, spread = dual_of(name, radius, model, None, beta=1.0), model.outcome_transform.stdvs.item()
+    torch.manual_seed(0)
+    x, value = phidro.optimize_dual_acqf(dual, bounds)
+
+    # Near the worst context alone, the top is that of a smooth problem with a constraint for each context.
+    def bounds_above(z):
+        mean, sd = plain_marginals(model, torch.tensor(z[None, :-1]), CONTEXTS)
+        return ((mean + sd)[0].detach() - z[-1]).numpy()
+
+    above = {"type": "ineq", "fun": bounds_above}
+    start, box = [*x[0].tolist(), value.item() - spread], [(0, 1)] * 5 + [(None, None)]
+    top = scipy.optimize.minimize(lambda z: -z[-1], start, bounds=box, constraints=above, method="SLSQP").x
+    assert value > dual.exact(torch.tensor(top[None, :-1])) - 1e-4 * spread
+    assert name == "tv" or value.item() == pytest.approx(top[-1], abs=1e-3 * spread)

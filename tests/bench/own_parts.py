@@ -50,3 +50,9 @@ def formulas():
 
 def with_options(label: str, count: int = 1, **untyped):
     return phidro.Method(raw_samples=count, criterion=partial(print, label, **untyped))
+
+
+def trap():
+    """Its function has no value in one context, which only the last stretch of the series meets."""
+    series = [{"c": 0.5 if i == 197 else 0.0} for i in range(200)]
+    return Problem(bowl().parameters, bowl().contexts, lambda x, c: (x / (c - 0.5))[..., 0], series=series)

@@ -20,7 +20,7 @@ from phidro.bench.fingerprint import Description, of_values
 from phidro.bench.folder import ResultFolder
 from phidro.bench.lookup import find_method, find_problem
 from phidro.bench.tables import overall
-from phidro.study import results as fitting
+from phidro.surrogate import default as fitting
 from tests.bench.test_runner import OWN, invoke, results, run, same_results
 
 MODULE = """
@@ -187,7 +187,9 @@ def test_a_worker_with_other_code_fails_its_run(tmp_path, monkeypatch):
 
 def test_every_step_pays_for_its_fit_and_none_for_the_warm_up(tmp_path, monkeypatch):
     fit, now, costs = fitting.fit_smoothnesses, [0.0], iter([100.0])
-    monkeypatch.setattr(fitting, "fit_smoothnesses", lambda *rest: now.append(now[-1] + next(costs, 1.0)) or fit(*rest))
+    monkeypatch.setattr(
+        fitting, "fit_smoothnesses", lambda *a, **k: now.append(now[-1] + next(costs, 1.0)) or fit(*a, **k)
+    )
     monkeypatch.setattr(time, "perf_counter", lambda: now[-1])
     monkeypatch.setattr(trial, "_WARM", set())
     run(tmp_path, methods=["phidro"], seeds=1, checkpoint_every=1)

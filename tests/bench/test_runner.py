@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pandas as pd
@@ -16,8 +17,10 @@ import scipy.stats
 import yaml
 from typer.testing import CliRunner
 
-from phidro import Optimizer
-from phidro.bench import runner
+from phidro import Method
+from phidro.bench import load_config, runner, trial
+from phidro.bench.lookup import find_problem
+from phidro.bench.record import Run
 from phidro.cli import app
 
 OWN = "tests.bench.own_parts"
@@ -155,8 +158,13 @@ def test_a_problem_may_have_settings_of_its_own(tmp_path):
 
 
 def test_a_batch_is_asked_for_before_any_of_its_results_is_known(tmp_path, monkeypatch):
-    calls, ask = [], Optimizer.ask
-    monkeypatch.setattr(Optimizer, "ask", lambda self, n: calls.append((len(self.history), n)) or ask(self, n))
+    calls, ask = [], trial.ask_each
+
+    def counted(optimizers, n, **options):
+        calls.extend((len(each.history), n) for each in optimizers)
+        return ask(optimizers, n, **options)
+
+    monkeypatch.setattr(trial, "ask_each", counted)
     assert run(tmp_path, methods=[{"name": "plates", "use": "phidro", "batch": 3}], steps=7, seeds=1).exit_code == 0
     assert calls[-3:] == [(6, 3), (9, 3), (12, 1)]
 
@@ -223,3 +231,43 @@ def test_a_stored_config_and_folder_of_format_1_still_open_whole(tmp_path):
         CliRunner().invoke(app, ["run", str(tmp_path / "config.yaml"), "--out", str(tmp_path / "out")]).exit_code == 0
     )
     pd.testing.assert_frame_equal(results(tmp_path), stored)
+
+
+@pytest.mark.parametrize("chosen", [False, True])
+def test_a_seeds_rows_do_not_depend_on_its_group(tmp_path, chosen):
+    settings = {"methods": ["phidro", "pointwise"], "noise": 0.1, "radius": 1, "steps": 8, "choose_context": chosen}
+    run(tmp_path / "together", seeds=3, **settings)
+    for seeds in ([1], [1, 2, 0], 3):
+        run(tmp_path / "apart", seeds=seeds, **settings)
+    assert same_results(tmp_path / "together", tmp_path / "apart")
+
+
+def test_seeds_are_played_in_groups_that_fit_the_memory_and_share_their_seconds(tmp_path, monkeypatch):
+    sizes, ask, now = [], trial.ask_each, [0.0]
+
+    def counted(optimizers, n, **options):
+        sizes.append(len(optimizers))
+        now[0] += 6
+        return ask(optimizers, n, **options)
+
+    monkeypatch.setattr(trial, "ask_each", counted)
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(trial, "free_bytes", lambda device: 60_000)
+    assert run(tmp_path, methods=["phidro"], seeds=6).exit_code == 0
+    assert max(sizes) == 3
+    assert set(results(tmp_path)["seconds"]) == {2}
+
+
+def test_a_seed_that_fails_stops_no_other_of_its_group(tmp_path):
+    settings = {"methods": ["random"], "reference": "window:3", "seeds": 2}
+    outcome = run(tmp_path, problems=[{"name": "trap", "use": f"{OWN}:trap"}], **settings)
+    assert re.search("trap, random, seed 1: .*must give finite values", outcome.stderr)
+    assert results(tmp_path)["seed"].tolist() == [0] * 4
+
+
+def test_auto_counts_the_whole_batch(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    config, problem = load_config("paper"), find_problem("branin")
+    plan = Run(config=config.alone("branin", "phidro", 0), fingerprints={}, optimum=None)
+    trials = [trial.Trial([plan] * n, SimpleNamespace(problem=problem), Method(), "auto", {}) for n in (1, 8, 1024)]
+    assert [each._device() for each in trials] == ["cpu", "cpu", "cuda"]

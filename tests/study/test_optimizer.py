@@ -166,7 +166,7 @@ def test_a_batch_stays_apart_once_rounded_and_a_small_space_repeats_evenly():
     assert sorted(row["x"] for row in make(parameters={"x": Integer(0, 2)}).ask(6)) == [0, 0, 1, 1, 2, 2]
 
 
-@pytest.mark.parametrize("error", [ModelFittingError("no luck"), torch.OutOfMemoryError("no luck")])
+@pytest.mark.parametrize("error", [ModelFittingError("no luck"), RuntimeError("no luck")])
 def test_a_failed_fit_is_tried_again_then_raises_and_is_never_kept(error):
     failures = [error] * 5
 
