@@ -45,10 +45,10 @@ def average_parts(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return q.mu, sqrt(beta) s and s. Under a learned warp, the bound is taken first and then warped."""
     (latent, outcome), sign = gp.unwarped, 1 if maximize else -1
-    centre = latent.mean(x)
+    centre, variance_of_average = latent.averaging(x)
     mean = outcome(centre) if maximize else -outcome(centre)
     weights = worst_weights(ball, mean)
-    deviation = standard_deviation(latent.variance_of_average(x, weights))
+    deviation = standard_deviation(variance_of_average(weights))
     margin = beta**0.5 * deviation
     if latent is not gp:
         hoped = outcome(centre.add(margin[..., None], alpha=sign))
@@ -73,13 +73,13 @@ class PairwiseKnowledgeGradient:
         A warp is taken to be a line over the likely values of an average.
         """
         latent, outcome = gp.unwarped
-        centre = latent.mean(decisions)
+        centre, variance_of_average = latent.averaging(decisions)
         if wary:
             centre = centre.add(standard_deviation(latent.marginals(decisions)[1]), alpha=-2 if maximize else 2)
         worst = ball.worst_case(outcome(centre) if maximize else -outcome(centre))
         weights = worst.weights
         if latent is not gp:
-            step = standard_deviation(latent.variance_of_average(decisions, weights))[..., None] + 1e-6
+            step = standard_deviation(variance_of_average(weights))[..., None] + 1e-6
             weights = weights * (outcome(centre + step) - outcome(centre - step)) / (2 * step)
         return cls(latent, decisions, weights, worst.value)
 

@@ -29,7 +29,7 @@ _LEADERS, _RIVALS = 6, 3
 _WORK = 2**33  # multiplications for each member, which take a few seconds in all; the search stops short of more
 # The race for the best value: how many decisions run in each heat, and with how many samples.
 _SCREENED, _SHORTLIST, _FINALISTS = (48, 32), (4, 128), (2, SAMPLES)
-_POLISH_STEPS, _POLISH_COST = 3, 32  # of the winner's ascent, and the number of values that must be affordable for it
+_POLISH_STEPS, _POLISH_COST = 3, 128  # of the winner's ascent, and the number of values that must be affordable for it
 _TRADEOFFS, _FRONT = 9, 24  # how many are searched for a frontier, and the most decisions on it
 _CONTENDERS, _LISTED_CONTENDERS = 12, 128
 _WIDEST = 1e6  # a radius that stands for any
@@ -97,10 +97,11 @@ class Recommender:
             ranked = distinct(distinct(ranked[:, :1], ranked, 3 * APART, 4), tried, APART, 8)
         if ranked.shape[1] > _SHORTLIST[0]:
             ranked = heat(ranked, _SCREENED, rough=True)
+        ranked = heat(ranked, _SHORTLIST)
         if continuous and affordable >= _POLISH_COST and tradeoff is None:
-            polished = search.ascend(value(_SHORTLIST[1], rough=True), ranked[:, :1], _POLISH_STEPS, first_step=0.005)
-            ranked = torch.cat([polished, ranked], 1)
-        return heat(heat(ranked, _SHORTLIST), _FINALISTS)[:, :1]
+            polished = search.ascend(value(_SHORTLIST[1]), ranked[:, :1], _POLISH_STEPS, first_step=0.01)
+            ranked = torch.cat([polished, ranked[:, 1:]], 1)
+        return heat(ranked, _FINALISTS)[:, :1]
 
     def contenders(self, x: Tensor) -> Tensor:
         """Return a decision, and then those that could well be better. A study with too few has its first again."""

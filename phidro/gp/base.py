@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, wraps
+from functools import cached_property, partial, wraps
 from typing import Any, Protocol, Self, TypeVar
 
 import torch
@@ -96,6 +96,8 @@ class GP(Protocol):
 
     def variance_of_average(self, x: Tensor, weights: Tensor) -> Tensor: ...
 
+    def averaging(self, x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]: ...
+
     def covariance_of_averages(self, x: Tensor, weights: Tensor) -> Tensor: ...
 
     def shifts(self, x: Tensor, weights: Tensor, decisions: Tensor, contexts: Tensor) -> Tensor: ...
@@ -137,6 +139,10 @@ class ContextGP(ABC):
     @abstractmethod
     def variance_of_average(self, x: Tensor, weights: Tensor) -> Tensor:
         """Return the variance of weights . f(x, .), ``(B,)``."""
+
+    def averaging(self, x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """Return the means of a Gaussian posterior, and ``variance_of_average`` at x for weights that follow from them."""
+        return self.mean(x), partial(self.variance_of_average, x)
 
     @abstractmethod
     def covariance(self, x: Tensor, weights: Tensor, points: Tensor) -> Tensor:

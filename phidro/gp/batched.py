@@ -7,7 +7,7 @@ with the axis of the G GPs. A GP's numbers never depend on the others.
 from collections.abc import Callable, Iterable
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Protocol, Self
 
 import torch
@@ -173,10 +173,18 @@ class BatchedGP:
         return (mean, variance) if self.unwarp is None else self.unwarp.moments(mean, variance)
 
     def variance_of_average(self, x: Tensor, weights: Tensor) -> Tensor:
-        return self._prior_variance(weights) - _squared_norm(self._whitened_average(x, weights))
+        return self._variance_of_average(self._towards(x), weights)
+
+    def averaging(self, x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        in_x = self._towards(x)
+        return self._times(in_x, self.regression.alpha), partial(self._variance_of_average, in_x)
 
     def covariance_of_averages(self, x: Tensor, weights: Tensor) -> Tensor:
-        moved, table, whitened = self._moved(x), self._by_error(weights), self._whitened_average(x, weights)
+        moved, table, whitened = (
+            self._moved(x),
+            self._by_error(weights),
+            self._whitened_average(self._towards(x), weights),
+        )
         in_c = (each @ table.mT for each in self._averaged_towards(table, self.contexts))
         prior = self._summed(self._summed(_products(self.kernel.in_x(moved, moved), in_c)).mT)
         return prior - whitened @ whitened.mT
@@ -184,7 +192,7 @@ class BatchedGP:
     def shifts(self, x: Tensor, weights: Tensor, decisions: Tensor, contexts: Tensor) -> Tensor:
         regression, kernel = self.regression, self.kernel
         in_x, in_c = kernel.in_x(decisions, self._training_x), kernel.in_c(contexts, self._training_c)
-        solved = regression.unwhiten(self._whitened_average(x, weights))[:, :, None]
+        solved = regression.unwhiten(self._whitened_average(self._towards(x), weights))[:, :, None]
         explained = (
             ((solved * a[:, None]).flatten(1, 2) @ b.mT).unflatten(1, (x.shape[1], -1))
             for a, b in zip(in_x, in_c, strict=True)
@@ -279,9 +287,12 @@ class BatchedGP:
             parts.append(_squared_norm(whitened))
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
-    def _whitened_average(self, x: Tensor, weights: Tensor) -> Tensor:
+    def _variance_of_average(self, in_x: list[Tensor], weights: Tensor) -> Tensor:
+        return self._prior_variance(weights) - _squared_norm(self._whitened_average(in_x, weights))
+
+    def _whitened_average(self, in_x: list[Tensor], weights: Tensor) -> Tensor:
         table = self._by_error(weights)
-        cross = _products(self._towards(x), (table @ each for each in self._towards_contexts))
+        cross = _products(in_x, (table @ each for each in self._towards_contexts))
         return self.regression.whiten(self._summed(cross))
 
     def _averaged_towards(self, table: Tensor, contexts: Tensor) -> list[Tensor]:

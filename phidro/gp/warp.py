@@ -21,6 +21,7 @@ from phidro.devices import Constant
 _WIDTH = 0.1  # of the range of the outcomes: how near an end they count as piled up
 _SEGMENTS = 512
 _TABULATED = 6.0  # standard deviations of g; beyond them the inverse is a line
+_STEP = 2 * _TABULATED / _SEGMENTS
 
 
 def _basis(t: Tensor) -> Tensor:
@@ -69,16 +70,17 @@ class Warp(NamedTuple):
         No data say how the warp goes on above the best outcome. There it is never steeper than the outcome's standard
         deviation for each one of g, so that it does not magnify a GP's overshoot into a promise.
         """
-        shares, grid = _SHARES.on(noise.device), _GRID.on(noise.device).expand(len(noise), -1)
-        coefficients, high = self.standardised(coefficients), self.low + self.span
+        shares, coefficients, high = _SHARES.on(noise.device), self.standardised(coefficients), self.low + self.span
+        top, slope = ((each @ coefficients)[:, 0] for each in self.basis(high))
+        grid = _GRID.on(noise.device) + top.remainder(_STEP)  # so that the kink at the best outcome is on a node
         known = (coefficients.mT @ shares - self.centre @ coefficients)[:, 0]
-        after = torch.searchsorted(known, grid.contiguous()).clamp_(1, known.shape[-1] - 1)
+        after = torch.searchsorted(known, grid).clamp_(1, known.shape[-1] - 1)
         left, right = known.gather(1, after - 1), known.gather(1, after)
         t = shares[0].take(after - 1).lerp(shares[0].take(after), ((grid - left) / (right - left)).clamp_(0, 1))
-        y, slope = torch.addcmul(self.low, self.span, t), (self.basis(high)[1] @ coefficients)[:, 0].clamp(max=1)
-        exact = InverseWarp.through(y.minimum(torch.addcmul(high, slope, y - high)))
+        y = torch.addcmul(self.low, self.span, t)
+        exact = InverseWarp.through(grid, y.minimum(torch.addcmul(high, slope.clamp(max=1), y - high)))
         nodes, weights = _normal_quadrature(5).on(noise.device)
-        return InverseWarp.through(weights @ exact(grid[:, None] + noise.sqrt()[..., None] * nodes[:, None]))
+        return InverseWarp.through(grid, weights @ exact(grid[:, None] + noise.sqrt()[..., None] * nodes[:, None]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,17 +89,18 @@ class InverseWarp:
 
     intercepts: Tensor  # (G, segments)
     slopes: Tensor
+    offsets: Tensor  # (G, 1), the position of g = 0 among the segments
 
     @classmethod
-    def through(cls, values: Tensor) -> Self:
+    def through(cls, grid: Tensor, values: Tensor) -> Self:
         """Return the functions that have these values at evenly spaced g."""
-        slopes = values.diff() * (_SEGMENTS / 2 / _TABULATED)
-        return cls(torch.addcmul(values[:, :-1], slopes, _GRID.on(values.device)[:-1], value=-1), slopes)
+        slopes = values.diff() / _STEP
+        return cls(torch.addcmul(values[:, :-1], slopes, grid[:, :-1], value=-1), slopes, grid[:, :1] / -_STEP)
 
     def __call__(self, g: Tensor) -> Tensor:
         """``(G, ...)`` gives the same shape."""
         flat = g.flatten(1)
-        segment = (flat.detach() * (_SEGMENTS / 2 / _TABULATED)).add_(_SEGMENTS / 2).long().clamp_(0, _SEGMENTS - 1)
+        segment = self.offsets.add(flat.detach(), alpha=1 / _STEP).long().clamp_(0, _SEGMENTS - 1)
         return self.intercepts.gather(1, segment).addcmul_(self.slopes.gather(1, segment), flat).view(g.shape)
 
     def moments(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:

@@ -140,10 +140,10 @@ class UpperConfidenceBound(GuidedPolicy):
         (goal, *others), ball = self.task.objectives, self.task.balls[0]
         wait = max(_SETTLED, self.models.points.shape[1] // 5)
         latest = self.models.decisions[:, -wait:]
-        if others or latest.shape[1] < wait:
+        if others or latest.shape[1] < wait or not (settled := latest.std(1).amax(-1) < APART / 2).any():
             return BETA
         worst = ball.worst_case(goal.by_context(self.gps[0].typical(latest[:, -1:]))).weights[:, 0]
-        doubting = (latest.std(1).amax(-1) < APART / 2) & ((worst - ball.weights).abs().sum(-1) / 2 > _MOVED)
+        doubting = settled & ((worst - ball.weights).abs().sum(-1) / 2 > _MOVED)
         return torch.full_like(worst[:, :1], BETA).masked_fill_(doubting[:, None], _DOUBTING)
 
     @torch.no_grad()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Self
 
 import torch
@@ -174,6 +174,9 @@ class OneStudy:
 
     def variance_of_average(self, x: Tensor, weights: Tensor) -> Tensor:
         return self.gp.variance_of_average(x[0], weights[0])[None]
+
+    def averaging(self, x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        return self.mean(x), partial(self.variance_of_average, x)
 
     def covariance_of_averages(self, x: Tensor, weights: Tensor) -> Tensor:
         return self.gp.covariance_of_averages(x[0], weights[0])[None]

@@ -35,8 +35,8 @@ T = TypeVar("T")
 LIMIT = 7.0  # of each entry of z
 _STEPS, _FURTHER_STEPS = 7, 2  # from the prior's start, and from the fit of another smoothness
 _LONGER = {RBF: -0.6, 1.5: 0.3, 0.5: 0.7}  # how far z of a length lies from that at smoothness 5/2, as a rule
-_MORE_ROUNDS, _UNSETTLED = 6, 3.0  # for the few fits that promise more than so many nats, as of exact results
-_LONGEST_STEP = 1.0  # in each entry of z
+# Nats. A fit that is still far from its optimum, as those of exact results are, goes on until it is near.
+_MORE_ROUNDS, _FAR, _NEAR = 10, 4.0, 0.25
 _ALIKE, _ALIKE_TARGETS = 0.04, 0.2  # of each real range, and of the standard deviation of the targets
 _PADDED = 64  # the rows of a fit are a multiple of this, so that studies keep one shape
 _MOST_ROWS = 512  # to fit on; every GP is conditioned on all
@@ -99,7 +99,8 @@ class Likelihood:
         for likelihood, start, its_smoothness in self._blocks(z, smoothness):
             best, damping = _Evaluation(likelihood, start, its_smoothness).fit(), torch.ones_like(start[:, :1])
             for left in reversed(range(steps)):
-                step = _solve(best.curvature, best.gradient).clamp_(-_LONGEST_STEP, _LONGEST_STEP)
+                step = _solve(best.curvature, best.gradient)
+                step /= step.norm(torch.inf, -1, keepdim=True).clamp_(min=1)  # no entry of z moves by more than 1
                 moved = torch.addcmul(best.z, damping, step, value=-1).clamp_(-LIMIT, LIMIT)
                 there = _Evaluation(likelihood, moved, its_smoothness)
                 # The last step is short, so the curvature before it serves, and no gradient is needed after it.
@@ -108,7 +109,7 @@ class Likelihood:
                 best = Fit(
                     *(old if new is old else choose(better, new, old) for new, old in zip(trial, best, strict=True))
                 )
-                damping = choose(better, (2 * damping).clamp_(max=1), damping / 4)
+                damping = choose(better, damping.sqrt(), damping / 4)
             fits.append(best)
         return fits[0] if len(fits) == 1 else Fit(*map(torch.cat, zip(*fits, strict=True)))
 
@@ -116,6 +117,16 @@ class Likelihood:
     def pairs(self) -> Tensor:
         """Whether both rows count, ``(G, N, N)``."""
         return self.counts * self.counts.mT
+
+    @cached_property
+    def counted(self) -> Tensor:
+        """The identity matrix of the rows that count."""
+        return self.counts[..., 0].diag_embed()
+
+    @cached_property
+    def fixed(self) -> Tensor:
+        """The constant term of the covariance, and a variance of 1 for each row that does not count."""
+        return (1 - self.counts[..., 0]).diag_embed().add_(self.pairs, alpha=CONSTANT)
 
     @cached_property
     def cells(self) -> Tensor:
@@ -142,8 +153,8 @@ class _Evaluation:
         self.terms = torch.cat([sides[:, :1] * sides[:, 1:], sides], 1).mul_(found.variances)
         if prior.is_discrete:
             self.terms = torch.cat([self.terms, likelihood.cells * found.cell[:, None]], 1)
-        covariance = self.terms.sum(1).add_(CONSTANT).mul_(likelihood.pairs)
-        covariance.diagonal(dim1=1, dim2=2).add_(found.noise[:, 0].where(likelihood.counts[..., 0] > 0, 1.0))
+        covariance = torch.addcmul(likelihood.fixed, self.terms.sum(1), likelihood.pairs)
+        covariance.diagonal(dim1=1, dim2=2).addcmul_(found.noise[:, 0], likelihood.counts[..., 0])
         self.factor, failed = torch.linalg.cholesky_ex(covariance)
 
         self.g, self.coefficients = likelihood.warped(found)
@@ -159,7 +170,7 @@ class _Evaluation:
 
     def fit(self) -> Fit:
         likelihood, z = self.likelihood, self.z
-        inverse = torch.linalg.solve_triangular(self.factor, likelihood.counts[..., 0].diag_embed(), upper=False)
+        inverse = torch.linalg.solve_triangular(self.factor, likelihood.counted, upper=False)
         alpha, precision = inverse.mT @ self.whitened, inverse.mT @ inverse
         variances, lengths = self._of_variances(alpha, precision), self._of_lengths(alpha, precision)
         warp, warp_gradient = self._of_warp(alpha)
@@ -170,7 +181,8 @@ class _Evaluation:
         gradient = torch.addmm(z, torch.baddbmm(traces, alpha.mT, moves, alpha=-1)[:, 0], loadings, alpha=0.5)
         whitened = inverse @ (moves @ loadings)
         own = 1 - (z * likelihood.prior.rates.on(z.device)).clamp_(max=0)
-        curvature = torch.baddbmm(own.diag_embed(), whitened.mT, whitened, alpha=0.5)
+        curvature = (whitened.mT @ whitened).mul_(0.5)
+        curvature.diagonal(dim1=1, dim2=2).add_(own)
         return Fit(z, self.found.smoothness, self.loss, gradient, curvature)
 
     def _of_variances(self, alpha: Tensor, precision: Tensor) -> tuple[Tensor, Tensor]:
@@ -202,10 +214,10 @@ class _Evaluation:
             squares = scaled.square()
             powers = torch.cat([torch.ones_like(scaled[..., :1]), scaled, squares], -1)
             plain, first, second = (shared @ (powers * alpha)).split([1, width, width], -1)
-            moves = torch.addcmul(second, squares, plain).addcmul_(scaled, first, value=-2)
+            moves = torch.addcmul(second, squares, plain).addcmul_(scaled, first, value=-2).neg_()
             plain, first = ((shared * precision[:, None]) @ powers[..., : 1 + width]).split([1, width], -1)
             traces = (squares * plain).addcmul_(scaled, first, value=-1)
-            parts.append((-moves.sum(1), -2 * traces.sum((1, 2))[:, None]))
+            parts.append((moves.sum(1), traces.sum((1, 2))[:, None].mul_(-2)))
         return parts[0] if len(parts) == 1 else (parts[0][0] + parts[1][0], parts[0][1] + parts[1][1])
 
     def _of_warp(self, alpha: Tensor) -> tuple[Tensor, Tensor]:
@@ -229,14 +241,16 @@ def fit_smoothnesses(likelihood: Likelihood, tried: tuple[float, ...]) -> Fit:
         starts = torch.stack([fit.z.add(lengths, alpha=_LONGER[each]) for each in tried[1:]], 1)
         others = repeated.descend(starts.flatten(0, 1), torch.stack(later, 1).flatten(), _FURTHER_STEPS)
         fits = Fit(*(torch.cat([a, b.unflatten(0, (count, -1))], 1) for a, b in zip(fits, others, strict=True)))
+    unsettled = torch.zeros_like(fits.loss, dtype=torch.bool)
     for _ in range(_MORE_ROUNDS):
         # What Newton's method still promised before the last step. It understates a long way to go.
         promised = (fits.gradient * _solve(fits.curvature, fits.gradient)).sum(-1) / 2
         could_win = fits.loss - 3 * promised < fits.loss.amin(-1, keepdim=True)
-        studies, kinds = at = ((promised > _UNSETTLED) & could_win).nonzero(as_tuple=True)
+        unsettled = could_win & ((promised > _FAR) | (unsettled & (promised > _NEAR)))
+        studies, kinds = at = unsettled.nonzero(as_tuple=True)
         if not len(studies):
             break
-        further = likelihood.map(itemgetter(studies)).descend(fits.z[at], fits.smoothness[at], 2 * _FURTHER_STEPS)
+        further = likelihood.map(itemgetter(studies)).descend(fits.z[at], fits.smoothness[at], 1 + _FURTHER_STEPS)
         fits = Fit(*(old.index_put((studies, kinds), new) for old, new in zip(fits, further, strict=True)))
     return fits
 

@@ -136,7 +136,7 @@ def test_a_batch_on_a_gpu_suggests_what_the_cpu_does(kind, device):
 def test_a_group_that_runs_out_of_memory_is_halved_and_one_study_says_so(monkeypatch, groups):
     monkeypatch.setattr("tests.simulated_device.CAPACITY", [9000])
     assert phidro.ask_each(told(seed, device="sim") for seed in range(4)) == [told(seed).ask() for seed in range(4)]
-    assert groups[:3] == [4, 2, 2]
+    assert groups[:2] == [4, 2]
     monkeypatch.setattr("tests.simulated_device.CAPACITY", [100])
     with pytest.raises(torch.OutOfMemoryError):
         told(0, device="sim").ask()

@@ -69,11 +69,12 @@ def test_replicates_settle_whether_a_cells_deviation_is_noise():
     def width(noise, own):
         draw, cells = random.Random(0), list(product(range(4), range(6)))
         deviations = {cell: draw.gauss(0, own) for cell in cells}
-        optimizer = Optimizer({"k": Categorical(range(4))}, {"c": Categorical(range(6))}, "y", radius=1)
         rows = [{"k": k, "c": c, "y": 3 * k + deviations[k, c] + draw.gauss(0, noise)} for k, c in cells * 4]
-        optimizer.tell(rows)
-        best = optimizer.assess({"k": 3})
-        return best.mean - best.value
+        sides, gaps = ({"k": Categorical(range(4))}, {"c": Categorical(range(6))}), []
+        for seed in range(8):  # which draws the members of the ensemble
+            (optimizer := Optimizer(*sides, "y", radius=1, seed=seed)).tell(rows)
+            gaps.append((best := optimizer.assess({"k": 3})).mean - best.value)
+        return np.mean(gaps)
 
     assert width(noise=1, own=0) < 0.45  # the adversary cannot exploit noise
     assert width(noise=0.01, own=1) > 0.6

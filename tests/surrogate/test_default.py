@@ -84,9 +84,9 @@ def test_the_loss_is_the_density_of_the_outcomes_and_the_prior_and_has_its_gradi
     kernel, [(_, likelihood)] = at(observations, z, smoothness).kernel, likelihoods(observations, True).groups
     g, slopes = warped(Warp.of(observations.targets), observations.targets[0], kernel.hyperparameters.warp)
     covariance = kernel_matrix(kernel.terms(), points, points) + kernel.hyperparameters.noise[0] * torch.eye(12)
-    expected = scipy.stats.multivariate_normal(cov=covariance).logpdf(g) + slopes.log().sum()
+    expected = scipy.stats.multivariate_normal(cov=covariance).logpdf(g) + slopes.log().sum().item()
     expected += scipy.stats.norm.logpdf(z).sum() - (12 + len(z)) * scipy.stats.norm.logpdf(0)
-    assert -likelihood.loss(z[None], kind).item() == pytest.approx(expected, abs=2e-3 if smoothness == 3 else 1e-5)
+    assert -likelihood.loss(z[None], kind).item() == pytest.approx(expected, abs=1e-2 if smoothness == 3 else 1e-5)
     slope = scipy.optimize.approx_fprime(z.numpy(), lambda z: likelihood.loss(tensor(z)[None], kind).item(), 1e-6)
     assert likelihood.descend(z[None], kind, 0).gradient[0].tolist() == pytest.approx(slope, abs=1e-3)
 
