@@ -16,6 +16,7 @@ import torch
 
 from phidro import Categorical, Optimizer
 from phidro.bench import measured
+from phidro.study.answers import Answers, advised_alone
 
 PIECES = ["Cl", "Br", "I", "F", "C(?!l)", "c", "N", "n", "[Oo]", "[Ss]", "P", "=", r"\(", r"\d"]
 AMINATION = measured.AMINATION, ["base_smiles", "ligand_smiles", "additive_smiles"], ["substrate_smiles"]
@@ -42,11 +43,14 @@ def error(
     sides = ({name: kinds[name] for name in side} for side in (decision, context))
     study = Optimizer(*sides, "yield", radius=0, reference=reference, seed=seed)
     study.tell(table[~hidden].sample(150, random_state=seed))
-    with study._knowledge.advised() as (adviser, _), torch.no_grad():  # what `assess` gives, for all decisions at once
-        decisions = table[decision].drop_duplicates().to_dict("records")
-        means = adviser.judge(adviser.balls[0].contexts)[0].mean(study._history.decisions.encode(decisions))
-        cells = pd.DataFrame([x | c for x in decisions for c in reference])
-        cells["predicted"] = adviser.belief.results.in_units(means).flatten()
+    decisions = table[decision].drop_duplicates().to_dict("records")
+
+    def predicted(answers: Answers) -> torch.Tensor:  # what `assess` gives, for all decisions at once
+        means = answers.recommender.ensembles[0].mean(answers.encoded([decisions]))
+        return answers.recommender.models.posteriors[0].observations.in_units(means)
+
+    cells = pd.DataFrame([x | c for x in decisions for c in reference])
+    cells["predicted"] = advised_alone(study.state(), predicted).flatten()
     both = table[hidden].merge(cells)
     return float(np.sqrt(((both["yield"] - both["predicted"]) ** 2).mean()))
 

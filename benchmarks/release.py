@@ -55,11 +55,7 @@ def released_optimizer(parameters: dict, contexts: dict, outcome: str, *, method
         for side in (parameters, contexts)
     ]
     remote("start", kinds, outcome, settings)
-    return SimpleNamespace(
-        ask=lambda n: remote("ask", n),
-        tell=lambda rows: remote("tell", rows),
-        _fork=lambda: SimpleNamespace(_recommended=lambda: remote("recommend")),
-    )
+    return SimpleNamespace(tell=lambda row: remote("tell", [row]), state=lambda: SimpleNamespace(fork=lambda: None))
 
 
 @dataclass(frozen=True)
@@ -112,8 +108,14 @@ def run(name: str, out: str) -> None:
     config, setup = load_config(name), trial.provenance("cpu") | {"commit": "724fb97"}
     config = config.model_copy(update={"methods": [entry for entry in config.methods if entry.use == "phidro"]})
     setup["versions"]["phidro"] = "0.1.0"
+    calls = {
+        "ask_each": lambda optimizers, n, **options: [remote("ask", n) for _ in optimizers],
+        "best_decisions": lambda states: [remote("recommend") for _ in states],
+        "_MOST_SEEDS": {"cpu": 1},  # the other process holds one optimizer
+    }
     with (
-        patch.multiple(trial, Optimizer=released_optimizer, provenance=lambda device: setup),
+        patch.multiple(trial, Optimizer=released_optimizer, provenance=lambda device: setup, **calls),
+        patch.object(trial.Trial, "_rehearse", lambda *arguments: None),
         patch.object(runner, "of_search", lambda: "724fb97"),
     ):
         run_config(config, Path(out), "cpu")

@@ -1,6 +1,7 @@
 """Speed beside fairly tuned peers: one run, one thread, float64, warm.
 
-python -m benchmarks.speed [lockstep] [solver] [transport] [acquisition] [lookahead] [nei] [release] [launches] [rollouts]
+python -m benchmarks.speed [lockstep] [solver] [transport] [acquisition] [lookahead] [nei]
+                           [release] [launches] [rollouts]
 python -m benchmarks.speed --device cuda [--out FILE]
 """
 

@@ -29,6 +29,18 @@ def ask(device: str, rows: int, contexts: int, chosen: bool = False) -> Work:
     return work
 
 
+def lockstep(device: str, studies: int) -> Work:
+    """The studies have the same rows and their own seeds. Each call forgets their fits."""
+    optimizers = [example_study(50, 30, seed=seed, device=device) for seed in range(studies)]
+
+    def work() -> Tensor:
+        for each in optimizers:
+            each.state().fits.clear()
+        return torch.tensor([[*row.values()] for [row] in phidro.ask_each(optimizers)])
+
+    return work
+
+
 def ascent(device: str, rows: int, contexts: int) -> Work:
     dual = phidro.DualUpperConfidenceBound(example_gp(rows, device=device), _ball(contexts, device))
     return lambda: phidro.optimize_dual_acqf(dual, [[0.0] * 3, [1.0] * 3])[1]
@@ -59,6 +71,7 @@ CASES: dict[str, tuple[Callable[..., Work], list[dict[str, int]]]] = {
     "`worst_case` of 256 contexts": (solver, [{"rows": 10**power} for power in (2, 4, 6)]),
     "`ask`, with its fit": (ask, STUDIES),
     "`ask` with a look-ahead": (partial(ask, chosen=True), STUDIES),
+    "`ask_each`, with its fits": (lockstep, [{"studies": studies} for studies in (4, 64, 1024)]),
     "The joint ascent": (ascent, STUDIES),
     "qLogNEI, built and evaluated": (improvement, [{"rows": 20, "contexts": 16}, {"rows": 100, "contexts": 512}]),
     "Information gain": (design, [{"designs": 2}, {"designs": 512}]),

@@ -1,5 +1,7 @@
 """Small steps along a leading axis of studies, which never let one study's numbers touch another's."""
 
+from collections.abc import Iterable
+from functools import reduce
 from typing import Any, TypeVar
 
 import torch
@@ -23,6 +25,11 @@ def choose(flags: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
 def repeat(tensor: Tensor, times: int) -> Tensor:
     """Return each entry of the leading axis so many times in a row."""
     return tensor[:, None].expand(-1, times, *tensor.shape[1:]).flatten(0, 1)
+
+
+def total(terms: Iterable[Tensor]) -> Tensor:
+    """Return the sum of some tensors, without the operation that adds the first to 0."""
+    return reduce(torch.add, terms)
 
 
 def take(rows: Tensor, positions: Tensor) -> Tensor:

@@ -251,7 +251,7 @@ def test_the_runner_takes_a_gpu_when_told_to_but_not_for_a_small_run(tmp_path, d
 
 @pytest.mark.gpu
 def test_the_gpu_benchmark_writes_its_table(tmp_path, device, monkeypatch):
-    tiny = {"rows": 12, "contexts": 8, "designs": 1}
+    tiny = {"rows": 12, "contexts": 8, "designs": 1, "studies": 2}
     cases = {title: (work, [{key: tiny[key] for key in sizes[0]}]) for title, (work, sizes) in speed_gpu.CASES.items()}
     monkeypatch.setattr(speed_gpu, "CASES", cases)
     monkeypatch.setattr(speed_gpu, "seconds", lambda *arguments: (1.0, None))

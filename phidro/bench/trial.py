@@ -116,13 +116,11 @@ class Trial:
         return _Play(plan, self.optimizer(plan.id.seed), noise.tolist(), contexts)
 
     def _ask(self, plays: list["_Play"], step: int) -> None:
-        """Give each its next batch, and its share of the seconds. A process first rehearses each method."""
+        """Give each its next batch, and its share of the seconds."""
         plan, config = self.plans[0], self.plans[0].config
         size = 1 if step <= 0 else min(plan.recipe["batch"], config.steps + 1 - step)
-        if plays and step == 1 and (key := (*plan.fingerprints.values(), str(plan.recipe))) not in _WARM:
-            _WARM.add(key)
-            (twin := self.optimizer(plays[0].plan.id.seed)).tell(plays[0].optimizer.state().history.rows)
-            ask_each([twin], min(size, 2), return_exceptions=True)
+        if plays and step == 1:
+            self._rehearse(plays[0], size)
         started = time.perf_counter()
         for play, rows in zip(
             plays, ask_each([each.optimizer for each in plays], size, return_exceptions=True), strict=True
@@ -133,6 +131,13 @@ class Trial:
         seconds = (time.perf_counter() - started) / max(len(plays), 1)
         for play in plays:
             play.seconds = seconds / max(len(play.waiting), 1)
+
+    def _rehearse(self, play: "_Play", size: int) -> None:
+        """A process first asks a twin, so that no step pays for what happens only once."""
+        if (key := (*play.plan.fingerprints.values(), str(play.plan.recipe))) not in _WARM:
+            _WARM.add(key)
+            (twin := self.optimizer(play.plan.id.seed)).tell(play.optimizer.state().history.rows)
+            ask_each([twin], min(size, 2), return_exceptions=True)
 
     def _experiment(self, plays: list["_Play"], step: int) -> None:
         problem, index = self.environment.problem, step + self.plans[0].config.initial - 1

@@ -34,10 +34,14 @@ def forecasts(recommender: Recommender, x: Tensor) -> tuple[Tensor, Tensor]:
     values, shaken_values = (samples.of(each)[:, 0] for each in outcomes)
     met, numbers = task.split(values)[1] >= 0, []
     for place, scaled in enumerate(task.objectives):
-        means = ((each[scaled.model][:, 0] @ task.balls[0].weights[..., None])[..., 0] for each in outcomes)
+        means, shaken_means = (
+            (each[scaled.model][:, 0] @ task.balls[0].weights[..., None])[..., 0] for each in outcomes
+        )
         value = _summary(values[..., place], shaken_values[..., place], scaled.in_units)
         chance = met[..., place - task.n_goals].double().mean(-1) if scaled.objective.is_limit else value[:, 0] * 0
-        numbers.append(torch.cat([value, _summary(*means, scaled.observations.in_units), chance[:, None]], -1))
+        numbers.append(
+            torch.cat([value, _summary(means, shaken_means, scaled.observations.in_units), chance[:, None]], -1)
+        )
     return torch.stack(numbers, 1), met.all(-1).double().mean(-1)
 
 

@@ -43,12 +43,12 @@ def _beyond(
         part = replace(some, points=take(some.points, kept), outcomes=take(some.outcomes, kept), refit_every=1)
         part = replace(part, deviation=None, memories=[{} for _ in studies])
         kernel, n_blocks = DefaultPosterior(part, smoothnesses=(2.5,), warped=False).kernel, -(-count // _BLOCK)
-        for rows in (every[:, block::n_blocks] for block in range(n_blocks)):
-            points, outcomes = take(some.points, rows).to(some.device), take(some.outcomes, rows)
+        for some_rows in (every[:, block::n_blocks] for block in range(n_blocks)):
+            points, outcomes = take(some.points, some_rows).to(some.device), take(some.outcomes, some_rows)
             covariances = kernel_between(kernel, points, points)
             covariances.diagonal(dim1=1, dim2=2).add_(kernel.hyperparameters.noise[:, 0])
             centred = (outcomes - outcomes.median(-1, keepdim=True).values).numpy()
-            for study, its, covariance, y in zip(studies, rows, covariances.cpu().numpy(), centred, strict=True):
+            for study, its, covariance, y in zip(studies, some_rows, covariances.cpu().numpy(), centred, strict=True):
                 found[study] += its[_outliers(covariance, y, threshold)].tolist()
     return found
 

@@ -141,7 +141,7 @@ class ContextGP(ABC):
         """Return the variance of weights . f(x, .), ``(B,)``."""
 
     def averaging(self, x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        """Return the means of a Gaussian posterior, and ``variance_of_average`` at x for weights that follow from them."""
+        """Return the means of a Gaussian posterior, and ``variance_of_average`` at x as a function of the weights."""
         return self.mean(x), partial(self.variance_of_average, x)
 
     @abstractmethod
@@ -201,7 +201,7 @@ def constant(compute: Callable[[Any], Value]) -> "cached_property[Value]":
 
 
 def cholesky(matrices: Tensor, jitter: float) -> Tensor:
-    """Return Cholesky factors. A matrix that has none gets ever more on its diagonal, and the others stay as they are."""
+    """Return Cholesky factors. A matrix that has none gets ever more on its diagonal; the others stay as they are."""
     for power in range(9):
         factors, failed = torch.linalg.cholesky_ex(matrices)
         if not failed.any():

@@ -13,6 +13,7 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
+from phidro.batches import total
 from phidro.gp.base import cholesky, constant, extended, farthest_first, next_rows, whiten
 from phidro.gp.warp import InverseWarp
 from phidro.memory import block_entries, require_memory
@@ -25,7 +26,7 @@ _ROUNDING = 1e-11  # of the prior variance; it keeps a covariance positive where
 
 
 class SeparableKernel(Protocol):
-    """``(G, a, d)`` and ``(G, b, d)`` give a tensor for each term, which broadcasts to ``(G, a, b)``, as the first is."""
+    """``(G, a, d)`` and ``(G, b, d)`` give a tensor for each term, which is or broadcasts to ``(G, a, b)``."""
 
     @property
     def d_x(self) -> int: ...
@@ -41,14 +42,10 @@ class SeparableKernel(Protocol):
         """Return each C_t, at its full shape."""
 
 
-def _total(terms: Iterable[Tensor]) -> Tensor:
-    return reduce(torch.add, terms)
-
-
 def _products(left: Iterable[Tensor], right: Iterable[Tensor]) -> Tensor:
     """Return the sum of the products of some terms, of which the first has the whole shape."""
     (a, b), *rest = zip(left, right, strict=True)
-    return reduce(lambda total, pair: total.addcmul_(*pair), rest, a * b)
+    return reduce(lambda so_far, pair: so_far.addcmul_(*pair), rest, a * b)
 
 
 def _squared_norm(rows: Tensor) -> Tensor:
@@ -199,7 +196,7 @@ class BatchedGP:
         )
         prior_in_x = (each[..., None] for each in kernel.in_x(self._moved(x), decisions))
         prior_in_c = (each[:, :, None] for each in self._averaged_towards(self._by_error(weights), contexts))
-        covariance = self._summed(_products(prior_in_x, prior_in_c)).sub_(_total(explained))
+        covariance = self._summed(_products(prior_in_x, prior_in_c)).sub_(total(explained))
         variance = (kernel.variance - self._explained(in_x, in_c)).clamp_(min=0) + regression.noise
         return covariance.mul_(variance.rsqrt()[:, None])
 
@@ -237,7 +234,7 @@ class BatchedGP:
         """Return that of some cells of one candidate, ``(G, k)``, or of all, with all its cells: ``(G, k, n)``."""
         if self.errors is None:
             rows = self.contexts if cells is None else self.contexts.take_along_dim(cells[..., None], 1)
-            return _total(self.kernel.in_c(rows, self.contexts))
+            return total(self.kernel.in_c(rows, self.contexts))
         errors = self.errors.expand(len(self.contexts), -1, -1)
         in_x = (each[:, None, :, None, :] for each in self.kernel.in_x(errors, errors))
         in_c = (each[:, :, None, :, None] for each in self.kernel.in_c(self.contexts, self.contexts))
@@ -265,7 +262,7 @@ class BatchedGP:
         chosen = farthest_first(cells, ANCHORS - 1)
         every = torch.arange(n, device=cells.device).expand(len(cells), -1)
         blocks = every.split(max(self._entries // (len(cells) * n), 64) if self.errors is None else n, 1)
-        average = _total(self.prior_covariance(block).sum(1, keepdim=True) for block in blocks) / n
+        average = total(self.prior_covariance(block).sum(1, keepdim=True) for block in blocks) / n
         weights = (chosen[..., None] == every[:, None]).to(cells)
         weights = torch.cat([weights, torch.full_like(average, 1 / n)], 1)
         return weights, torch.cat([self.prior_covariance(chosen), average], 1)
@@ -276,7 +273,7 @@ class BatchedGP:
 
     def _times(self, in_x: list[Tensor], vector: Tensor) -> Tensor:
         """Return k vector, ``(G, B, n)``."""
-        return self._by_cell(_total((a * vector) @ b.mT for a, b in zip(in_x, self._towards_contexts, strict=True)))
+        return self._by_cell(total((a * vector) @ b.mT for a, b in zip(in_x, self._towards_contexts, strict=True)))
 
     def _explained(self, in_x: list[Tensor], in_c: list[Tensor]) -> Tensor:
         """Return |k L^-T|² for each of some decisions in each of some contexts, ``(G, k, j)``."""
@@ -319,9 +316,9 @@ class BatchedGP:
         """
         spread = self.contexts.take_along_dim(farthest_first(self.contexts, _INDUCING)[..., None], 1)
         inducing = torch.cat([spread, self._training_c], 1)
-        within = _total(self.kernel.in_c(inducing, inducing))
+        within = total(self.kernel.in_c(inducing, inducing))
         within.diagonal(dim1=1, dim2=2).mul_(1 + _ROUNDING)
-        cross = _total(self.kernel.in_c(inducing, self.contexts))
+        cross = total(self.kernel.in_c(inducing, self.contexts))
         basis = torch.linalg.solve_triangular(cholesky(within, 1e-10), cross, upper=False)
         return basis, (self.kernel.variance - basis.square().sum(1, keepdim=True)).clamp(min=0)
 

@@ -44,7 +44,7 @@ def tradeoffs(task: Task, gps: Sequence[GP], tried: Tensor, n: int) -> list[Trad
 
 
 def undominated(goals: Tensor, feasible: Tensor) -> Tensor:
-    """Return whether each of ``(S, M, k)`` is feasible and is beaten by no other that is. Of equals, the first counts."""
+    """Return whether each of ``(S, M, k)`` is feasible and beaten by no other that is. Of equals, the first wins."""
     leads = goals[:, None] - goals[:, :, None]
     earlier = torch.ones_like(leads[..., 0], dtype=torch.bool).tril_(-1)
     beaten = (leads >= 0).all(-1) & ((leads > 0).any(-1) | earlier) & feasible[:, None]
@@ -95,7 +95,7 @@ class ScalarisedBound(Score):
         return starts
 
     def values(self, x: Tensor) -> Tensor:
-        """Return the value of each objective, ``(S, B, objectives)``. That of a limit is already moved by its caution."""
+        """Return the value of each objective, ``(S, B, objectives)``. A limit's is already moved by its caution."""
         return torch.stack([self._of(x, place)[0] for place in range(len(self.task.objectives))], -1)
 
     def _of(self, x: Tensor, place: int) -> tuple[Tensor, Tensor | float]:

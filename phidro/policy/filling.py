@@ -96,7 +96,7 @@ def fill_cells(n: int, policy: Policy, unfinished: Unfinished, finished: Finishe
     if finished is not None:
         positions = _positions(finished.contexts, ball)
         results = finished.x, positions, positions.masked_fill(finished.may_vary(), ball.contexts.shape[1])
-    found = []
+    found = list[Tensor]()
     for _ in counted(range(n), "Choosing experiment"):
         policy = policy.condition(x[:, -1:], contexts[:, -1:]) if found else policy
         decision, context, exists = _new_cell(policy, (x, contexts), results, ball)

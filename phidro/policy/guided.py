@@ -1,4 +1,4 @@
-"""The policies that follow a model: by a method's own parts, by the bound, and by the bound and a look-ahead in turn."""
+"""The policies that follow a model: a method's own parts, the bound, and the bound and a look-ahead in turn."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from phidro import gp
 from phidro.ambiguity import Balls
-from phidro.batches import best, best_first, choose, flagged_last, is_batchable, take
+from phidro.batches import best, best_first, choose, flagged_last, is_batchable, take, total
 from phidro.criteria import BETA, PairwiseKnowledgeGradient, contenders, context_scores
 from phidro.kernels import largest_differences, same
 from phidro.policy.bound import ScalarisedBound, tradeoffs
@@ -152,12 +152,12 @@ class UpperConfidenceBound(GuidedPolicy):
         if self.task.probes is None:
             return ranked
         x, (positions, contexts, allowed) = ranked[:, :1], self._options
-        settings, gains = self.task.search.domain.nearest(x + self.task.probes, x), 0.0
+        settings, gains = self.task.search.domain.nearest(x + self.task.probes, x), []
         for its_gp, ball, maximize, open_ in self._doubts(x):
             shifts = PairwiseKnowledgeGradient.of(its_gp, ball, x, maximize).shifts(settings, contexts)[:, 0]
-            gains = gains + open_ * shifts.square()
+            gains.append(open_ * shifts.square())
         weights = take(self.task.ball.weights, positions)[:, None] * allowed
-        order = best_first(_logarithm((gains * weights).sum(-1) * self.models.is_safe(settings)))
+        order = best_first(_logarithm((total(gains) * weights).sum(-1) * self.models.is_safe(settings)))
         return torch.cat([take(settings, order), ranked], 1)
 
     def _doubts(self, x: Tensor) -> list[tuple[gp.GP, Balls, bool, Tensor | float]]:
@@ -183,7 +183,7 @@ class UpperConfidenceBound(GuidedPolicy):
         parts = [
             context_scores(its, ball, x, contexts, up, allowed * open_) for its, ball, up, open_ in self._doubts(x)
         ]
-        return tuple(sum(side[1:], side[0]) for side in zip(*parts, strict=True))
+        return tuple(map(total, zip(*parts, strict=True)))
 
     @cached_property
     def _options(self) -> tuple[Tensor, Tensor, Tensor]:

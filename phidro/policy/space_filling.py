@@ -53,7 +53,7 @@ def by_chance(ball: Balls, streams: Streams) -> Tensor:
 
 
 def sequences(domain: Domain, seeds: Sequence[int], tried: Tensor, n: int, initial: bool) -> Tensor:
-    """Continue each study's Sobol sequence, untried points first. After the initial design, the emptier half is first."""
+    """Continue each study's Sobol sequence, with untried points first or, after the initial design, emptier ones."""
     count = tried.shape[1]
     candidates = torch.stack([domain.sample(count + 16 * n + 256, seed)[count:] for seed in seeds]).to(tried)
     if not count or initial:

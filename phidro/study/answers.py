@@ -58,7 +58,7 @@ def _member(state: StudyState, radius: float | None) -> Member:
         for name, levels in contexts.reference.alike.items()
     )
     entries = len(history.wanted) * (MEMBERS * finished * (finished + cells) + 2 * SAMPLES * cells)
-    return Member(state, contexts, derive_seed(state.seed, finished), (contexts.count, alike), entries)
+    return Member(state, contexts, derive_seed(state.seed, finished), (contexts.n_listed, alike), entries)
 
 
 def _spare(state: StudyState) -> int | None:
@@ -155,7 +155,7 @@ class Answers:
         task, first, device = recommender.task, self.first, self.group.device
         ball, ensemble, listed = task.balls[0], recommender.ensembles[0], self.contexts
         whole = listed
-        if len(listed[0].ball.contexts) < listed[0].count:
+        if len(listed[0].ball.contexts) < listed[0].n_listed:
             whole = [state.contexts(radius) for state in self.states]
             listed = [state.contexts(radius, _spare(state)) for state in self.states]
             ball = self.group.adversary(stacked([each.ball for each in whole], device))

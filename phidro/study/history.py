@@ -77,7 +77,7 @@ class History:
         return [position for position, its in enumerate(self.states) if its == state]
 
     def awaiting(self) -> list[int]:
-        """Return the finished rows that lack an outcome which no later row has either, as when an assay is still out."""
+        """Return the finished rows that lack an outcome which no later row has either, as while an assay is out."""
         if len(self.wanted) == 1:
             return []
         latest = min(max(self.having(name), default=-1) for name in self.wanted)

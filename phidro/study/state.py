@@ -27,7 +27,7 @@ class Contexts(NamedTuple):
 
     ball: Ball
     reference: WeightedContexts
-    count: int  # of the contexts, if no level is left out
+    n_listed: int  # the number of contexts, if no level is left out
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,7 +127,7 @@ class StudyState:
             reference = reference.adding(self.known, self.history.contexts) if self.known else reference
             found = Contexts(reference.ball(self.history.contexts, self.divergence, 0.0), reference, count)
         if radius is None:
-            possible = space.size if base.samples and space.size < math.inf else found.count
+            possible = space.size if base.samples and space.size < math.inf else found.n_listed
             step = max(self.history.states.count("finished"), 1)
             radius = self.rule(self.divergence, step=step, samples=base.samples, contexts=int(possible))
         if found.ball.radius != radius:

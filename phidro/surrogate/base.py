@@ -86,7 +86,7 @@ class Observations:
         """Return those of some studies."""
         if len(studies) == len(self.seeds):
             return self
-        seeds, memories = ([each[study] for study in studies] for each in (self.seeds, self.memories))
+        seeds, memories = [self.seeds[i] for i in studies], [self.memories[i] for i in studies]
         return replace(
             self, points=self.points[studies], outcomes=self.outcomes[studies], seeds=seeds, memories=memories
         )

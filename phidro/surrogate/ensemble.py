@@ -12,14 +12,14 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from phidro.batches import best, best_first, choose, repeat, take
+from phidro.batches import best, best_first, choose, repeat, take, total
 from phidro.gp.base import cholesky, constant
 from phidro.gp.batched import BatchedGP, BatchedRegression
 from phidro.gp.warp import Warp
 from phidro.memory import block_entries
 from phidro.seeding import Streams, derive_seed
 from phidro.surrogate.base import MEMBERS, Cells, Observations
-from phidro.surrogate.fit import LIMIT, Fit, Likelihood, kernel_at, likelihoods, regression_of
+from phidro.surrogate.fit import LIMIT, Fit, Likelihood, kernel_at, likelihoods, regression_of, settled
 
 # Multiples of a row's misfit, set by the coverage on cliffs and on tables. A cell's own term already explains most.
 _MOVE, _MOVE_OF_CELLS = 3.0, 1.25
@@ -143,7 +143,8 @@ def _draw(likelihood: Likelihood, normals: Tensor, *fields: Tensor) -> _Drawn:
 
 def _redraw(likelihood: Likelihood, normals: Tensor, z: Tensor, smoothness: Tensor) -> _Drawn:
     fit = likelihood.descend(z[:, 0], smoothness[:, 0], _REFIT_STEPS)
-    return _draw(likelihood, normals, *(each[:, None].expand(-1, normals.shape[1], *each.shape[1:]) for each in fit))
+    fit = settled(likelihood, Fit(*(each[:, None] for each in fit)))
+    return _draw(likelihood, normals, *(each.expand(-1, normals.shape[1], *each.shape[2:]) for each in fit))
 
 
 def _twice(values: Tensor) -> Tensor:
@@ -173,7 +174,7 @@ class _LeastOfAlike(BatchedGP):
             places = contexts[..., first].argsort(descending=True, stable=True)[:, : int(contexts[0, :, first].sum())]
             ours, twins = take(contexts, places), take(contexts, places)
             twins[..., first], twins[..., second] = ours[..., second], ours[..., first]
-            own = sum(self.kernel.in_c(ours, ours)) - sum(self.kernel.in_c(ours, twins))
+            own = total(self.kernel.in_c(ours, ours)) - total(self.kernel.in_c(ours, twins))
             every = torch.arange(contexts.shape[1], device=places.device)
             self._groups.append(((places[..., None] == every).to(contexts), own, 2 + len(others)))
 
@@ -186,12 +187,12 @@ class _LeastOfAlike(BatchedGP):
 
     @property
     def _own_variance(self) -> Tensor:
-        own = sum((each.diagonal(dim1=1, dim2=2)[:, None] @ places)[:, 0] for places, each, _ in self._groups)
+        own = total((each.diagonal(dim1=1, dim2=2)[:, None] @ places)[:, 0] for places, each, _ in self._groups)
         return super()._own_variance - own
 
     def _latent_samples(self, x: Tensor, normals: Tensor) -> Tensor:
         if (n_samples := normals.shape[-2]) not in self._least:
-            self._least[n_samples] = sum(self._draw_least(*group, n_samples) for group in self._groups)
+            self._least[n_samples] = total(self._draw_least(*group, n_samples) for group in self._groups)
         return super()._latent_samples(x, normals) + self._least[n_samples][:, None]
 
     def _draw_least(self, places: Tensor, own: Tensor, count: int, n_samples: int) -> Tensor:

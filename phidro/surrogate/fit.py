@@ -17,7 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import itemgetter
-from typing import NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -33,10 +33,10 @@ from phidro.surrogate.prior import CONSTANT, SMOOTHNESSES, DefaultKernel, GPPrio
 T = TypeVar("T")
 
 LIMIT = 7.0  # of each entry of z
-_STEPS, _FURTHER_STEPS = 7, 2  # from the prior's start, and from the fit of another smoothness
+_STEPS, _FURTHER_STEPS = 6, 3  # from the prior's start, and from the fit of another smoothness
 _LONGER = {RBF: -0.6, 1.5: 0.3, 0.5: 0.7}  # how far z of a length lies from that at smoothness 5/2, as a rule
 # Nats. A fit that is still far from its optimum, as those of exact results are, goes on until it is near.
-_MORE_ROUNDS, _FAR, _NEAR = 10, 4.0, 0.25
+_MORE_ROUNDS, _FAR, _NEAR = 8, 4.0, 0.25
 _ALIKE, _ALIKE_TARGETS = 0.04, 0.2  # of each real range, and of the standard deviation of the targets
 _PADDED = 64  # the rows of a fit are a multiple of this, so that studies keep one shape
 _MOST_ROWS = 512  # to fit on; every GP is conditioned on all
@@ -76,7 +76,9 @@ class Likelihood:
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
         """Return it with a change along the leading axis."""
-        changed = {name: change(getattr(self, name)) for name in ("points", "counts", "basis", "slopes", "gram")}
+        changed: dict[str, Any] = {
+            name: change(getattr(self, name)) for name in ("points", "counts", "basis", "slopes", "gram")
+        }
         return replace(self, noise=None if self.noise is None else change(self.noise), **changed)
 
     def on_rows(self, rows: Tensor, counts: Tensor) -> Self:
@@ -148,8 +150,8 @@ class _Evaluation:
         self.found = found = prior.hyperparameters(z, smoothness, likelihood.noise)
         scaled = (likelihood.points * found.scales)[:, None]
         self.kinds = [None if mask is None else scaled * mask.on(z.device) for mask in (prior.numbers, prior.levels)]
-        squares = (None if each is None else expanded_distances(each, each) for each in self.kinds)
-        sides, self.slopes = stationary(*squares, smoothness=smoothness, with_slope=True)
+        numbers, levels = (None if each is None else expanded_distances(each, each) for each in self.kinds)
+        sides, self.slopes = stationary(numbers, levels, smoothness, with_slope=True)
         self.terms = torch.cat([sides[:, :1] * sides[:, 1:], sides], 1).mul_(found.variances)
         if prior.is_discrete:
             self.terms = torch.cat([self.terms, likelihood.cells * found.cell[:, None]], 1)
@@ -241,6 +243,11 @@ def fit_smoothnesses(likelihood: Likelihood, tried: tuple[float, ...]) -> Fit:
         starts = torch.stack([fit.z.add(lengths, alpha=_LONGER[each]) for each in tried[1:]], 1)
         others = repeated.descend(starts.flatten(0, 1), torch.stack(later, 1).flatten(), _FURTHER_STEPS)
         fits = Fit(*(torch.cat([a, b.unflatten(0, (count, -1))], 1) for a, b in zip(fits, others, strict=True)))
+    return settled(likelihood, fits)
+
+
+def settled(likelihood: Likelihood, fits: Fit) -> Fit:
+    """Return some fits of each study, with more steps for those that are far from an optimum that could be best."""
     unsettled = torch.zeros_like(fits.loss, dtype=torch.bool)
     for _ in range(_MORE_ROUNDS):
         # What Newton's method still promised before the last step. It understates a long way to go.

@@ -115,7 +115,7 @@ class GPPrior:
 
     def correlation(self, left: Tensor, right: Tensor, found: Hyperparameters, side: int) -> Tensor:
         """Return k_x between decisions, or for ``side`` 1 k_c between contexts."""
-        span, squares = slice(self.d_x, None) if side else slice(self.d_x), []
+        span, squares = slice(self.d_x, None) if side else slice(self.d_x), list[Tensor | None]()
         for numeric, mask in (True, self.numbers), (False, self.levels):
             if mask is None or numeric not in self._kinds[side]:
                 squares.append(None)
@@ -128,6 +128,7 @@ class GPPrior:
             return stationary(numbers, levels, found.smoothness)[0]
         with torch.no_grad():  # the written slope takes far fewer operations than autograd's
             value, slope = stationary(numbers, levels, found.smoothness, with_slope=True)
+        assert slope is not None
         return torch.addcmul(value, value * slope, numbers - numbers.detach(), value=-0.5)
 
     def _logarithms(self, owners: list[Input]) -> tuple[np.ndarray, np.ndarray]:
