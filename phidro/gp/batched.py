@@ -21,6 +21,7 @@ from phidro.memory import block_entries, require_memory
 ANCHORS = 64  # contexts that are sampled exactly, through which any others are correlated
 _FEW_ROWS = 256  # up to here, a product with L^-T is faster than a triangular solve
 _WHOLE_PRIOR, _INDUCING = 2048, 512  # beyond so many contexts, their prior covariance is taken through so many of them
+_NODES, _UNEXPLAINED = (48, 256), 1e-10  # the numbers of nodes to try, and the share of the variance they may miss
 _JITTER = 1e-6  # of each variance, since near contexts make a covariance singular
 _ROUNDING = 1e-11  # of the prior variance; it keeps a covariance positive where the data leave almost none
 
@@ -138,12 +139,11 @@ class BatchedGP:
         self.regression, self.kernel, self.contexts, self.errors = regression, regression.kernel, contexts, errors
         self.unwarp, self.n_errors = regression.unwarp, 1 if errors is None else len(errors)
         count, rows, m = len(contexts), regression.points.shape[1], contexts.shape[1]
-        require_memory(6 * count * rows * m, f"Scoring in {m:,} contexts", contexts.device)
         self.batch_shape, self._entries = (count,), block_entries(contexts.device)
         self.block_size = max(self._entries // (count * self.n_errors * max(m, rows)), 8)
         self.n_experiments = min(max(2**30 // rows**2, 1024), 2**14)  # the variance of each costs N²
         self._training_x, self._training_c = regression.points.tensor_split([self.kernel.d_x], -1)
-        self._towards_contexts = self.kernel.in_c(contexts, self._training_c)  # each (G, m, N)
+        self._nodes = contexts  # those in which the posterior is computed
 
     @property
     def unwarped(self) -> tuple[Self, Callable[[Tensor], Tensor]]:
@@ -166,7 +166,7 @@ class BatchedGP:
     def marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
         in_x = self._towards(x)
         mean = self._times(in_x, self.regression.alpha)
-        variance = self.kernel.variance - self._by_cell(self._explained(in_x, self._towards_contexts))
+        variance = self.kernel.variance - self._explained_by_cell(in_x)
         return (mean, variance) if self.unwarp is None else self.unwarp.moments(mean, variance)
 
     def variance_of_average(self, x: Tensor, weights: Tensor) -> Tensor:
@@ -182,7 +182,7 @@ class BatchedGP:
             self._by_error(weights),
             self._whitened_average(self._towards(x), weights),
         )
-        in_c = (each @ table.mT for each in self._averaged_towards(table, self.contexts))
+        in_c = (each @ table.mT for each in self._averaged_towards(table, self._nodes))
         prior = self._summed(self._summed(_products(self.kernel.in_x(moved, moved), in_c)).mT)
         return prior - whitened @ whitened.mT
 
@@ -217,8 +217,7 @@ class BatchedGP:
         What the anchors leave unexplained in the others is independent.
         """
         in_x, normals, variance = self._towards(x), normals.unsqueeze(-3), self.kernel.variance[..., None]
-        cross = _products((a[:, :, None] for a in in_x), (b[:, None] for b in self._towards_contexts))
-        whitened, mean = self.regression.whiten(self._by_cell(cross)), self._times(in_x, self.regression.alpha)
+        whitened, mean = self._by_cell(self._whitened(in_x)), self._times(in_x, self.regression.alpha)
         anchors, prior = self._anchors
         if anchors is None:
             root = _root(prior[:, None] - whitened @ whitened.mT, variance)
@@ -267,6 +266,16 @@ class BatchedGP:
         weights = torch.cat([weights, torch.full_like(average, 1 / n)], 1)
         return weights, torch.cat([self.prior_covariance(chosen), average], 1)
 
+    @constant
+    def _towards_contexts(self) -> list[Tensor]:
+        """Each C_t between the nodes and the training points, ``(G, m, N)``."""
+        require_memory(
+            6 * self._nodes.shape[:2].numel() * self._training_c.shape[1],
+            f"Scoring in {self._nodes.shape[1]:,} contexts",
+            self._nodes.device,
+        )
+        return self.kernel.in_c(self._nodes, self._training_c)
+
     def _towards(self, x: Tensor) -> list[Tensor]:
         """Return each X_t between the moved candidates and the training points."""
         return self.kernel.in_x(self._moved(x), self._training_x)
@@ -274,6 +283,14 @@ class BatchedGP:
     def _times(self, in_x: list[Tensor], vector: Tensor) -> Tensor:
         """Return k vector, ``(G, B, n)``."""
         return self._by_cell(total((a * vector) @ b.mT for a, b in zip(in_x, self._towards_contexts, strict=True)))
+
+    def _whitened(self, in_x: list[Tensor]) -> Tensor:
+        """Return k L^-T for each decision in each node, ``(G, k, m, N)``."""
+        cross = _products((a[:, :, None] for a in in_x), (b[:, None] for b in self._towards_contexts))
+        return self.regression.whiten(cross)
+
+    def _explained_by_cell(self, in_x: list[Tensor]) -> Tensor:
+        return self._by_cell(self._explained(in_x, self._towards_contexts))
 
     def _explained(self, in_x: list[Tensor], in_c: list[Tensor]) -> Tensor:
         """Return |k L^-T|² for each of some decisions in each of some contexts, ``(G, k, j)``."""
@@ -294,8 +311,8 @@ class BatchedGP:
 
     def _averaged_towards(self, table: Tensor, contexts: Tensor) -> list[Tensor]:
         """Return weights' C_t towards j contexts, each ``(G, B, j)``, without a whole large C_t."""
-        blocks = contexts.split(max(self._entries // self.contexts.shape[:2].numel(), 64), 1)
-        parts = [[table @ each for each in self.kernel.in_c(self.contexts, block)] for block in blocks]
+        blocks = contexts.split(max(self._entries // self._nodes.shape[:2].numel(), 64), 1)
+        parts = [[table @ each for each in self.kernel.in_c(self._nodes, block)] for block in blocks]
         return [torch.cat(term, -1) for term in zip(*parts, strict=True)]
 
     def _prior_variance(self, weights: Tensor) -> Tensor:
@@ -337,6 +354,55 @@ class BatchedGP:
     def _summed(self, values: Tensor) -> Tensor:
         """``(G, B K, ...)`` gives ``(G, B, ...)``."""
         return values if self.errors is None else values.unflatten(1, (-1, self.n_errors)).sum(2)
+
+
+class InterpolatedGP(BatchedGP):
+    """The same where the outcome in a few contexts, the nodes, settles that in all the others.
+
+    That holds for a smooth kernel in few dimensions. f(x, contexts) is then ``spread`` @ f(x, nodes).
+    """
+
+    def __init__(self, regression: BatchedRegression, contexts: Tensor, nodes: Tensor, spread: Tensor) -> None:
+        super().__init__(regression, contexts)
+        self._nodes, self._spread, self._node_prior = nodes, spread, total(self.kernel.in_c(nodes, nodes))
+
+    def _explained_by_cell(self, in_x: list[Tensor]) -> Tensor:
+        parts = []
+        for rows in range(in_x[0].shape[1]):  # one candidate is work enough at these sizes
+            whitened = self._whitened([a[:, rows, None] if a.shape[1] > 1 else a for a in in_x])[:, 0]
+            parts.append((self._spread @ (whitened @ whitened.mT) * self._spread).sum(-1))
+        return torch.stack(parts, 1)
+
+    def _prior_variance(self, weights: Tensor) -> Tensor:
+        table = self._by_error(weights)
+        return ((table @ self._node_prior) * table).sum(-1)
+
+    def _by_error(self, weights: Tensor) -> Tensor:
+        return weights @ self._spread
+
+    def _by_cell(self, values: Tensor) -> Tensor:
+        return values @ self._spread.mT if values.ndim == 3 else self._spread[:, None] @ values
+
+
+def is_large(rows: int, contexts: int) -> bool:
+    """Return whether a study is worth interpolating. The choice is made for all G GPs, so it must be bound alone."""
+    return contexts >= 3 * _NODES[0] and contexts * rows * (contexts + rows) > 2**26
+
+
+def bound(regression: BatchedRegression, contexts: Tensor, errors: Tensor | None, rows: int) -> BatchedGP:
+    """Return the GPs of a study with so many rows in some cells, through nodes if these leave nothing unexplained."""
+    kernel = regression.kernel
+    for count in _NODES if errors is None and is_large(rows, contexts.shape[1]) else ():
+        if 3 * count <= contexts.shape[1]:
+            nodes = contexts.take_along_dim(farthest_first(contexts, count)[..., None], 1)
+            within = total(kernel.in_c(nodes, nodes))
+            within.diagonal(dim1=1, dim2=2).mul_(1 + 1e-13)
+            root = cholesky(within, 1e-12)
+            basis = torch.linalg.solve_triangular(root, total(kernel.in_c(nodes, contexts)), upper=False)
+            if ((basis * basis).sum(1, keepdim=True) > (1 - _UNEXPLAINED) * within[:, :1, :1]).all():
+                spread = torch.linalg.solve_triangular(root.mT, basis, upper=True).mT
+                return InterpolatedGP(regression, contexts, nodes, spread)
+    return BatchedGP(regression, contexts, errors)
 
 
 def _root(covariance: Tensor, prior_variance: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from phidro.ambiguity import Balls, stacked
+from phidro.gp.batched import is_large
 from phidro.memory import block_entries
 from phidro.policy.task import ScaledObjective, Task
 from phidro.seeding import Streams, derive_seed, seeded
@@ -37,6 +38,8 @@ class Member(NamedTuple):
     def key(self) -> Hashable:
         state, ball = self.state, self.contexts and self.contexts.ball
         rows = state.counts, state.history.states.count("finished"), state.history.states.count(FAILED)
+        if ball and is_large(max(state.counts), len(ball.contexts)):  # it has work enough for any device
+            return id(state)
         return state.signature, rows, ball and (len(ball.contexts), ball.radius), self.shape
 
 

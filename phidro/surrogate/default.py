@@ -10,7 +10,7 @@ from torch import Tensor
 
 from phidro import gp
 from phidro.batches import best, take
-from phidro.gp.batched import BatchedGP, BatchedRegression
+from phidro.gp.batched import BatchedGP, BatchedRegression, bound
 from phidro.gp.warp import Warp
 from phidro.kernels import RBF
 from phidro.progress import stage
@@ -73,7 +73,7 @@ class DefaultPosterior:
         return as_model(self.kernel.terms(), found.points[0], found.targets[0, :, 0], found.noise[0, 0, 0])
 
     def bind(self, cells: Cells) -> BatchedGP:
-        return BatchedGP(self.regression, *cells)
+        return bound(self.regression, *cells, self.observations.points.shape[1])
 
     def condition(self, points: Tensor) -> Self:
         return replace(self, imagined=self.regression.condition(points))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from phidro.batches import best, best_first, choose, repeat, take, total
 from phidro.gp.base import cholesky, constant
-from phidro.gp.batched import BatchedGP, BatchedRegression
+from phidro.gp.batched import BatchedGP, BatchedRegression, bound
 from phidro.gp.warp import Warp
 from phidro.memory import block_entries
 from phidro.seeding import Streams, derive_seed
@@ -76,13 +76,11 @@ class Members:
         return self.regression.targets + (multiple * self.signs * misfit).flatten(0, 1)[..., None]
 
     def bind(self, cells: Cells, alike: Sequence[list[int]]) -> "BoundMembers":
-        contexts = repeat(cells.contexts, size := self.signs.shape[1])
-        gps = (
-            _LeastOfAlike(self.regression, contexts, alike, size)
-            if alike
-            else BatchedGP(self.regression, contexts, cells.errors)
-        )
-        return BoundMembers(self, BatchedGP(self.guide, *cells), gps)
+        (size, rows), errors = self.signs.shape[1:], cells.errors
+        contexts, guide = repeat(cells.contexts, size), bound(self.guide, *cells, rows)
+        if alike:
+            return BoundMembers(self, guide, _LeastOfAlike(self.regression, contexts, alike, size))
+        return BoundMembers(self, guide, bound(self.regression, contexts, errors, rows))
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,7 +13,7 @@ from phidro import Categorical, Integer, PhiBall, Real
 from phidro.ambiguity import stacked
 from phidro.criteria import BETA, PairwiseKnowledgeGradient, average_parts
 from phidro.gp import Layout, bind
-from phidro.gp.batched import ANCHORS, BatchedGP, BatchedRegression, kernel_between
+from phidro.gp.batched import ANCHORS, BatchedGP, BatchedRegression, InterpolatedGP, bound, kernel_between
 from phidro.gp.product import ProductGP
 from phidro.gp.warp import Warp
 from phidro.kernels import kernel_matrix
@@ -162,6 +162,18 @@ def test_the_prior_of_very_many_contexts_is_all_but_exact(monkeypatch):
     ours = BatchedGP(regression, contexts).variance_of_average(x, weights)
     monkeypatch.setattr("phidro.gp.batched._WHOLE_PRIOR", 2500)
     torch.testing.assert_close(ours, BatchedGP(regression, contexts).variance_of_average(x, weights), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize(("smoothness", "form"), [(1, InterpolatedGP), (3, BatchedGP)])
+def test_a_large_study_is_interpolated_only_where_that_changes_nothing(smoothness, form):
+    regression, contexts = at(wavy("real", 30), torch.zeros(9).double(), smoothness), rand(1, 300, 1, seed=2)
+    x, weights, normals = rand(1, 3, 1), rand(1, 3, 300, seed=3).softmax(-1), torch.special.ndtri(rand(9, 364))
+    ours, exact = bound(regression, contexts, None, rows=2000), BatchedGP(regression, contexts)
+    assert type(ours) is form
+    calls = [("marginals", x), ("variance_of_average", x, weights), ("covariance_of_averages", x, weights)]
+    for name, *arguments in [*calls, ("shifts", x, weights, x, contexts[:, :4]), ("sample", x, normals)]:
+        answers = (getattr(gp, name)(*arguments) for gp in (ours, exact))
+        torch.testing.assert_close(*answers, rtol=1e-3, atol=1e-3 if name == "sample" else 1e-6)
 
 
 def test_the_botorch_model_of_a_fit_takes_the_product_form_and_gives_paths():
