@@ -22,6 +22,6 @@ radius: 1
 noise: 0.01
 initial: 10
 steps: 70
-seeds: [0, 1, 4, 5]
+seeds: 16
 refit_every: 3
 checkpoint_every: 35

@@ -148,9 +148,9 @@ def run(
     config: Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped config such as quickstart.")],
     out: Annotated[Path | None, typer.Option(help="The folder of results.", show_default="results/CONFIG")] = None,
     device: Annotated[
-        Device, typer.Option(help="Where the models run; auto takes a GPU for large runs only.")
+        Device, typer.Option(help="Where the models run; auto takes a GPU for large groups only.")
     ] = Device.auto,
-    jobs: Annotated[int, typer.Option(min=1, help="How many runs go at once.")] = 1,
+    jobs: Annotated[int, typer.Option(min=1, help="How many groups of runs go at once.")] = 1,
     scheduler: Annotated[str | None, typer.Option(help="The address of a Dask scheduler to run on.")] = None,
     same_code: Annotated[bool, typer.Option("--same-code", help="Vouch that edited code computes the same.")] = False,
 ) -> None:
