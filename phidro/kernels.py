@@ -27,15 +27,13 @@ _RESIDUAL = 2e-15  # a few roundings of a unit diagonal, so a complete basis is 
 class Factor:
     """A function of r² = sum_i ((a_i - b_i) / lengths_i)² over some columns of the points a and b.
 
-    A categorical factor is an RBF in which two unequal values are 1 apart. A pooled one sees only the sum of its
-    columns, which lie all in x or all in c, and has no gradient or spectrum of its own.
+    A categorical factor is an RBF in which two unequal values are 1 apart.
     """
 
     smoothness: float  # 0.5, 1.5, 2.5 or RBF
     columns: list[int]
     lengths: Tensor  # one for each of those columns
     categorical: bool = False
-    pooled: bool = False
 
     def __call__(self, left: Tensor, right: Tensor) -> Tensor:
         """``(..., a, d)`` and ``(..., b, d)`` give ``(..., a, b)``."""
@@ -61,8 +59,7 @@ class Factor:
         return replace(self, columns=[places[self.columns[i]] for i in kept], lengths=self.lengths[kept])
 
     def _scaled(self, points: Tensor) -> Tensor:
-        scaled = (points if self.columns == list(range(points.shape[-1])) else points[..., self.columns]) / self.lengths
-        return scaled.sum(-1, keepdim=True) if self.pooled else scaled
+        return (points if self.columns == list(range(points.shape[-1])) else points[..., self.columns]) / self.lengths
 
 
 @dataclass(frozen=True, eq=False)

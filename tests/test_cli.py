@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from phidro import cli, progress, radius_from_shifts
@@ -239,3 +240,13 @@ def test_a_mistake_is_one_line_on_standard_error(arguments, message):
     result = phidro(*arguments)
     assert (result.exit_code, result.stdout) == (2, "")
     assert re.fullmatch(f"Error: .*{re.escape(message)}.*", result.stderr.splitlines()[-1])
+
+
+def test_a_gpu_that_runs_out_of_memory_is_one_line(monkeypatch):
+    def ask(*arguments):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr("phidro.Optimizer.ask", ask)
+    files = [str(Path(__file__).parents[1] / "examples" / f"coating.{ending}") for ending in ("yaml", "csv")]
+    outcome = CliRunner().invoke(app, ["suggest", *files])
+    assert (outcome.exit_code, outcome.stderr.splitlines()[-1]) == (2, "Error: CUDA out of memory")

@@ -11,6 +11,7 @@ from phidro.gradients import value_and_gradient
 Function = Callable[[Tensor], Tensor]
 
 _NUDGE = 1e-6  # a move along the gradient whose projection shows which part of it the limits allow
+_BITS = 11  # of a slope that are kept. Along a kink, the steps would magnify how a batch or a device has rounded it.
 _CHECK_EVERY = 4  # steps; asking whether all have settled makes the host wait for the device
 
 
@@ -67,6 +68,8 @@ class Region:
         value, gradient = value.nan_to_num(-torch.inf, None, -torch.inf), gradient.nan_to_num(0, 0, 0)
         scale = _NUDGE / _norm(gradient)
         slope = (self.project(torch.addcmul(x, scale, gradient)) - x) / scale
+        unit = _norm(slope).log2().floor().sub(_BITS).exp2()
+        slope = (slope / unit).round() * unit
         return (value if self.holds is None else value.where(self.holds(x), -torch.inf))[..., None], slope
 
 

@@ -16,6 +16,7 @@ from phidro.space.parameters import Numeric, Ordinal, Row, as_number, rounded
 from phidro.space.polytope import TOLERANCE, Polytope
 
 _PASSES = 6  # of a projection; each settles every column and constraint that the last one found at its limit
+_PARTNERS = 8  # the most parameters that are tried in exchange for a change of another
 _MORE_DIGITS = 6  # that are tried for a decision whose rounding breaks a constraint
 
 
@@ -77,6 +78,11 @@ class ConstrainedDomain(Domain):
         matrix, *inner = self._polytope.inner_limits
         self.is_narrowed, self._matrix = True, Constant(matrix @ np.eye(space.width)[self._columns])
         self._limits, self._inner_limits = Constant(np.stack([lower, upper])), Constant(np.stack(inner))
+        tied = [column for column in self._ladders if matrix[:, self._columns.index(column)].any()]
+        self._partners = Constant(np.eye(space.width)[tied])
+        self._steps = Constant(1 / steps.clip(min=1) @ np.eye(space.width)[self._columns])
+        rises = abs(matrix[lower == upper] / steps.clip(min=1))[:, steps > 0]  # of each equality's sum, by one step
+        self._has_uneven_weights = any(np.ptp(each[each > 0]) > 1e-9 * each.max() for each in rises if each.any())
         self._real = Constant(np.isin(range(space.width), space.real_columns).astype(float))
         if self.is_enumerated:
             possible = len(self.every.on(torch.device("cpu"))) > 0
@@ -125,6 +131,22 @@ class ConstrainedDomain(Domain):
             points = super().project(self._onto_constraints(points, self.movable.on(points.device)))
         return self._onto_constraints(points, self._real.on(points.device)) if self.space.real_columns else points
 
+    def with_exchanges(self, changed: Tensor, before: Tensor) -> Tensor:
+        """On a limit, a parameter with steps can rise only if another falls. Those with the most room are tried."""
+        if not (partners := self._partners.on(changed.device)).numel():
+            return changed
+        partners = partners.expand(*before.shape[:-2], -1, -1)
+        if partners.shape[-2] > _PARTNERS:  # half from those that are highest, and half from those that are lowest
+            order = (partners * before).sum(-1).float().argsort(stable=True)
+            ends = torch.cat([order[..., : _PARTNERS // 2], order[..., -_PARTNERS // 2 :]], -1)
+            partners = partners.take_along_dim(ends[..., None], -2)
+        if self._has_uneven_weights:  # one partner can seldom make up for a change exactly, so another moves a step too
+            steps = partners * self._steps.on(changed.device)
+            further = changed[..., None, :] + torch.cat([steps, -steps], -2)[..., None, :, :]
+            changed = torch.cat([changed, super().project(further).flatten(-3, -2)], -2)
+        points, free = torch.broadcast_tensors(changed[..., None, :], partners[..., None, :, :])
+        return torch.cat([changed, super().project(self._onto_constraints(points, free, passes=1)).flatten(-3, -2)], -2)
+
     def _sums(self, row: Row, order: int = 1) -> np.ndarray:
         terms = ([weight * row[name] for name, weight in each.coefficients.items()] for each in self._constraints)
         return np.array([sum(its[::order]) for its in terms], dtype=float)
@@ -160,7 +182,7 @@ class ConstrainedDomain(Domain):
         found = down | {n: float(up[n] if its > 0.5 else down[n]) for n, its in zip(units, raised, strict=True)}
         return found if self._is_met(found) else None
 
-    def _onto_constraints(self, points: Tensor, free: Tensor) -> Tensor:
+    def _onto_constraints(self, points: Tensor, free: Tensor, passes: int = _PASSES) -> Tensor:
         """Make the least move of the free columns that mends the broken constraints, a few times over.
 
         A constraint that was broken stays on its limit from then on, and so does a column that left its range.
@@ -169,11 +191,12 @@ class ConstrainedDomain(Domain):
         shares, give = self._as_shares(points), free.expand_as(points).clone()
         for column, ratio in self._logs.items():  # a log scale needs small moves near its lower end
             give[..., column] *= (ratio * (shares[..., column] + 1 / math.expm1(ratio))).square()
-        binding = limits[0] == limits[1]
-        for _ in range(_PASSES):
-            sums = shares @ matrix.T
-            shortfall = sums.clamp(*limits) - sums
-            binding = binding | (shortfall != 0)
+        binding, goals = limits[0] == limits[1], limits[0]
+        for _ in range(passes):
+            sums = shares.clamp(0, 1) @ matrix.T
+            broken = (nearest := sums.clamp(*limits)) != sums
+            binding, goals = binding | broken, nearest.where(broken, goals)
+            shortfall = (goals - shares @ matrix.T) * binding
             rates = matrix * give[..., None, :] * binding[..., None]
             system = rates @ (matrix * binding[..., None]).mT
             system.diagonal(dim1=-2, dim2=-1).mul_(1 + 1e-12).add_(1e-100)

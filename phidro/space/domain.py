@@ -92,6 +92,10 @@ class Domain:
             points[..., column, None] = kind.snap(points[..., column, None])
         return points
 
+    def with_exchanges(self, changed: Tensor, before: Tensor) -> Tensor:
+        """Return changes of one parameter, ``(..., k, width)``, with ways in which another one can make up for each."""
+        return changed
+
     def allowed(self, points: Tensor, otherwise: Tensor) -> Tensor:
         """Return the points of the space that may be suggested, and another in place of each that may not."""
         return points.where(self.holds(points)[..., None], otherwise) if self.is_narrowed else points

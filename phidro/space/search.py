@@ -16,10 +16,10 @@ from phidro.space.ascent import Region, Score
 from phidro.space.domain import Domain
 
 STEPS = 40  # of an ascent that is to end on its peak
-_FEW_NUMBERS = 5  # with more, neighbours alone make too little progress
+_FEW_NUMBERS = 3  # with more, neighbours alone make too little progress
 _PAIRS = 6  # of neighbours, on opposite sides of their start
 _APART, _FIRST_REACH = 0.15, 0.15  # of each range: between the starts, and to the furthest of their first neighbours
-_DISCRETE_STEPS = 20
+_DISCRETE_STEPS = 32
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Search:
     def improve(self, score: Score, points: Tensor, climb: bool = True) -> tuple[Tensor, Tensor]:
         """Return a local maximum from each start, and its score. With ``climb``, levels and steps change too."""
         space, scores = self.domain.space, None
-        for _ in range(2 if climb and space.real_columns and space.discrete_columns else 1):
+        for _ in range(2 if climb and self.domain.movable_columns and space.discrete_columns else 1):
             if climb and space.discrete_columns:
                 points, scores = self._climb(score, points)
             if score.rounds and self.domain.movable_columns:
@@ -127,11 +127,14 @@ class Search:
                     others = kind.alternatives(here[:, :, 0, space.spans[name]])
                     groups.append(here.repeat(1, 1, others.shape[-2], 1))
                     groups[-1][..., space.spans[name]] = others
-            scores = self._scored(score, torch.cat(groups, 2), here)[1].split([each.shape[2] for each in groups], 2)
+                    groups[-1] = self.domain.with_exchanges(groups[-1], here)
+            allowed, scores = self._scored(score, torch.cat(groups, 2), here)
+            sizes = [each.shape[2] for each in groups]
+            groups, by_group = list(allowed.split(sizes, 2)), scores.split(sizes, 2)
             changes = torch.cat(
-                [g.take_along_dim(best(s)[..., None], 2) for g, s in zip(groups, scores, strict=True)], 2
+                [g.take_along_dim(best(s)[..., None], 2) for g, s in zip(groups, by_group, strict=True)], 2
             )
-            order = best_first(torch.stack([each.amax(-1) for each in scores], -1))
+            order = best_first(torch.stack([each.amax(-1) for each in by_group], -1))
             variants = [here]
             for change in changes.take_along_dim(order[..., None], 2).split(1, 2):
                 variants.append(change.where(change != here, variants[-1]))

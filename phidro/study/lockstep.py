@@ -22,7 +22,7 @@ from phidro.surrogate.failures import Failures
 from phidro.surrogate.models import Models
 
 T = TypeVar("T")
-_BLOCKS = 16  # of memory, that a group's largest tensors may fill
+_BLOCKS = 32  # of memory, that a group's largest tensors may fill
 
 
 class Member(NamedTuple):

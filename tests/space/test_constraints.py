@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 
-from phidro.space import Categorical, ConstrainedDomain, Integer, LinearConstraint, Real, Space
+from phidro.seeding import Streams
+from phidro.space import Categorical, ConstrainedDomain, Integer, LinearConstraint, Real, Score, Search, Space
 from phidro.study import Method
 from tests.study.test_optimizer import make
 
@@ -100,3 +101,20 @@ def test_samples_of_a_simplex_are_uniform(limits):
 def test_a_bad_constraint_says_what_to_change(build, message):
     with pytest.raises(ValueError, match=message):
         make(parameters={"a": Real(0, 1), "n": Integer(0, 5), "k": Categorical([1, 2])}, constraints=[build()])
+
+
+@pytest.mark.parametrize(
+    ("kind", "count", "limit", "best"),
+    [
+        (Real(0, 1, step=0.01), 8, {"equals": 1}, [0] * 7 + [1]),
+        (Integer(0, 20), 8, {"at_most": 40}, [0] * 6 + [20, 20]),
+        (Real(0, 1), 5, {"equals": 1}, [0] * 4 + [1]),
+        (Real(0, 1), 5, {"at_most": 5}, [1] * 5),
+    ],
+)
+def test_the_search_reaches_the_vertex_of_a_linear_score_in_steps_or_without(kind, count, limit, best):
+    space = Space(dict.fromkeys(map(str, range(count)), kind))
+    domain = ConstrainedDomain(space, [LinearConstraint(dict.fromkeys(space.parameters, 1), **limit)])
+    search, slopes = Search(domain, Streams(range(4), torch.device("cpu")), 96, 3), 1 + torch.arange(count).double()
+    ranked = search.rank(Score(lambda x: x @ slopes, 4096), torch.empty(4, 0, count).double())
+    assert [list(domain.decode(x).values()) for x in ranked[:, 0]] == [best] * 4

@@ -36,6 +36,7 @@ KINDS = {
         "constraints": [LinearConstraint(dict.fromkeys("uvw", 1), equals=1)],
     },
     "a limit": CHOSEN | {"outcome": {"y": Outcome(goal="maximize"), "z": Outcome(at_most=0.3)}},
+    "five reals": {"parameters": dict.fromkeys("abdef", UNIT)},
     "a target": {"outcome": {"y": Outcome(target=0.5)}},
     "input noise": CHOSEN | {"input_noise": {"x": 0.05}},
     "wasserstein": {"divergence": "wasserstein", "radius": 0.1, "reference": LEVELS},
