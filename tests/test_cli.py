@@ -248,5 +248,5 @@ def test_a_gpu_that_runs_out_of_memory_is_one_line(monkeypatch):
 
     monkeypatch.setattr("phidro.Optimizer.ask", ask)
     files = [str(Path(__file__).parents[1] / "examples" / f"coating.{ending}") for ending in ("yaml", "csv")]
-    outcome = CliRunner().invoke(app, ["suggest", *files])
+    outcome = CliRunner().invoke(cli.app, ["suggest", *files])
     assert (outcome.exit_code, outcome.stderr.splitlines()[-1]) == (2, "Error: CUDA out of memory")

@@ -191,12 +191,13 @@ class ConstrainedDomain(Domain):
         shares, give = self._as_shares(points), free.expand_as(points).clone()
         for column, ratio in self._logs.items():  # a log scale needs small moves near its lower end
             give[..., column] *= (ratio * (shares[..., column] + 1 / math.expm1(ratio))).square()
-        binding, goals = limits[0] == limits[1], limits[0]
+        binding, sums = limits[0] == limits[1], (clipped := shares.clamp(0, 1)) @ matrix.T
+        ranges_suffice = ((sums.clamp(*limits) - sums).abs() < 1e-9).all(-1, keepdim=True)  # but for the margin
+        shares = clipped.where(ranges_suffice, shares)
         for _ in range(passes):
-            sums = shares.clamp(0, 1) @ matrix.T
-            broken = (nearest := sums.clamp(*limits)) != sums
-            binding, goals = binding | broken, nearest.where(broken, goals)
-            shortfall = (goals - shares @ matrix.T) * binding
+            sums = shares @ matrix.T
+            shortfall = sums.clamp(*limits) - sums
+            binding = binding | (shortfall != 0)
             rates = matrix * give[..., None, :] * binding[..., None]
             system = rates @ (matrix * binding[..., None]).mT
             system.diagonal(dim1=-2, dim2=-1).mul_(1 + 1e-12).add_(1e-100)
