@@ -72,6 +72,10 @@ class ResultFolder:
             changes = {f"problem {problem!r}": differences(run.task, by_problem.get(problem, run).task)}
             recipe = by_pair.get((problem, method), run).recipe
             recipe[CODE] = by_method.get(method, run).fingerprints.get("method")
+            [ours], [theirs] = by_method.get(method, run).config.methods, run.config.methods
+            built_in = ":" not in ours.use and (ours.use, ours.options) == (theirs.use, theirs.options)
+            if built_in and run.fingerprints["phidro"] != plans[0].fingerprints["phidro"]:
+                recipe[CODE] = None  # its code is phidro's own, which is checked below
             changes[f"method {method!r}"] = differences(run.recipe, recipe)
             for what, keys in changes.items():
                 if keys:

@@ -71,21 +71,25 @@ def test_options_reach_a_method_in_their_types_and_a_list_sweeps_one(tmp_path):
     assert (own.raw_samples, own.criterion.args, own.criterion.keywords) == (3, ("007",), {"a": 0.5, "b": True})
 
 
-@pytest.mark.parametrize("name", shipped_configs())
-def test_a_short_twin_of_each_shipped_config_runs(name, tmp_path):
+ON_A_GPU = [pytest.param(name, True, marks=pytest.mark.gpu) for name in ("paper", "tables")]
+
+
+@pytest.mark.parametrize(("name", "on_gpu"), [*((name, False) for name in shipped_configs()), *ON_A_GPU])
+def test_a_short_twin_of_each_shipped_config_runs(name, on_gpu, device, tmp_path):
     config = load_config(name)
     problem = config.problems[0]
     if problem.use in MEASURED:
         skip_without_data(problem.use)
     short = {
         "problems": [problem.model_copy(update={"steps": None})],
-        "seeds": [0],
-        "steps": 2,
+        "seeds": [0, 1] if on_gpu else [0],
+        "steps": 1 if on_gpu else 2,
         "contexts": min(config.contexts, 32),
     }
     short["evaluation"] = config.evaluation.model_copy(update={"contexts": 64})
     short["methods"] = [method.model_copy(update={"problems": None}) for method in config.methods]
-    run_config(config.model_copy(update=short), tmp_path, "cpu")
+    short["methods"] = [method for method in short["methods"] if not (on_gpu and method.use == "mmd")]
+    run_config(config.model_copy(update=short), tmp_path, device if on_gpu else "cpu")
     with patch("phidro.bench.report.drawn", return_value=b""):
         report = write_report(tmp_path)
     assert report.missing == []

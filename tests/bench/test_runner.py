@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -20,6 +21,7 @@ from typer.testing import CliRunner
 from phidro import Method
 from phidro.bench import load_config, runner, trial
 from phidro.bench.lookup import find_problem
+from phidro.bench.methods import METHODS
 from phidro.bench.record import Run
 from phidro.cli import app
 
@@ -172,6 +174,7 @@ def test_a_batch_is_asked_for_before_any_of_its_results_is_known(tmp_path, monke
 def test_runs_of_another_search_are_reported_but_never_mixed_with_new_ones(tmp_path, monkeypatch):
     run(tmp_path, methods=["nothing"], seeds=1)
     monkeypatch.setattr(runner, "of_search", lambda: "a later one")
+    monkeypatch.setitem(METHODS, "nothing", replace(METHODS["nothing"], raw_samples=9))
     assert run(tmp_path, methods=["nothing"], seeds=1).exit_code == 0
     assert "whose search differs" in run(tmp_path, methods=["nothing"], seeds=2).stderr
 
