@@ -1,9 +1,8 @@
-"""The figures of docs/benchmarks.md, from finished runs of today's code and of release 0.1.0.
+"""The figures of docs/benchmarks.md, from finished runs of today's code and of commit c97a017.
 
 phidro run tables --out results/tables --jobs 2
-python -m benchmarks.release tables results/0.1.0/tables
-(the same for functions, generality and risk; and `phidro run` alone for published)
-python -m benchmarks.outside results results/0.1.0
+(the same for functions, generality, risk and published; and in a checkout of that commit for tables and functions)
+python -m benchmarks.outside results ../phidro-c97a017/results
 """
 
 import sys
@@ -25,6 +24,7 @@ FIGURE = Path(__file__).parents[1] / "docs" / "figures" / "tables.png"
 LEADING = {"amination_any_additive": 1, "deoxyfluorination": 2, "borylation_above_50": 3}  # how many count as a success
 # Over the 195 guided steps alone, as the runner counts, and against the true optima.
 BEST_PUBLISHED = pd.Series({"ackley": 304.7, "hartmann": 49.0, "modified_branin": 813, "newsvendor": 1.93})
+TODAY, EARLIER = "phidro", "commit c97a017"
 RUN = ["version", "method", "problem", "seed"]
 
 
@@ -70,18 +70,19 @@ def tables(folders: dict[str, Path]) -> None:
     by_seed = rows.groupby(["version", "method", "experiments", "seed"], sort=False)["share"].mean()
     curves = by_seed.groupby(["version", "method", "experiments"], sort=False).agg(["mean", "sem"])
     print(curves["mean"].unstack().round(3).to_string())
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
-    titles = {"phidro": "One at a time", "plates of 8": "Plates of 8", "plates of 24": "Plates of 24"}
-    for axes, (method, title) in zip(figure.subplots(1, 3, sharey=True), titles.items(), strict=True):
-        for version, colour in zip(folders, COLOURS, strict=False):
-            mean, error = (curves.loc[version].loc[method][column] for column in ("mean", "sem"))
-            axes.plot(mean, color=colour, label=version)
-            axes.fill_between(mean.index, mean - error, mean + error, color=colour, alpha=0.15, linewidth=0)
-        axes.set(title=title, xlabel="Experiments", ylim=(0, 0.9))
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(alpha=0.25, linewidth=0.5)
-    figure.axes[0].set_ylabel("Regret over a random decision's")
-    figure.axes[0].legend(frameon=False)
+    axes = (figure := Figure(figsize=(7, 3.6), layout="constrained")).subplots()
+    labels = {"phidro": "One at a time", "plates of 8": "Plates of 8", "plates of 24": "Plates of 24"}
+    lines = [(TODAY, method, label) for method, label in labels.items()] + [
+        (EARLIER, "phidro", f"One at a time, {EARLIER}")
+    ]
+    for (version, method, label), colour in zip(lines, COLOURS, strict=False):
+        mean, error = (curves.loc[version].loc[method][column] for column in ("mean", "sem"))
+        axes.plot(mean, color=colour, label=label, linestyle="-" if version == TODAY else "--")
+        axes.fill_between(mean.index, mean - error, mean + error, color=colour, alpha=0.15, linewidth=0)
+    axes.set(xlabel="Experiments", ylabel="Regret over a random decision's", ylim=(0, 0.9))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25, linewidth=0.5)
+    axes.legend(frameon=False)
     figure.savefig(FIGURE, dpi=150)
 
 
@@ -109,9 +110,9 @@ def published(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    both = dict(zip(["phidro", "release 0.1.0"], map(Path, sys.argv[1:]), strict=True))
+    both = dict(zip([TODAY, EARLIER], map(Path, sys.argv[1:]), strict=True))
     tables(both)
     functions(both)
-    generality(both)
-    show("risk: final gap", last("risk", both))
-    published(both["phidro"])
+    generality({TODAY: both[TODAY]})
+    show("risk: final gap", last("risk", {TODAY: both[TODAY]}))
+    published(both[TODAY])

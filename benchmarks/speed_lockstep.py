@@ -1,11 +1,11 @@
 """The loop beside commit c97a017, which played one study at a time, and beside Optuna's ``GPSampler``.
 
     git worktree add ../phidro-c97a017 c97a017
-    pip install optuna
+    pip install optuna greenlet
     python -m benchmarks.speed lockstep
 
 Each case runs in a fresh process on one thread, first with today's code and then with that commit. The runner plays 32
-seeds today. A study costs that commit the same however many there are, so it plays two.
+seeds today. A study costs that commit the same however many there are, so it plays one.
 """
 
 import json
@@ -35,7 +35,7 @@ UNTUNED = {"problems": ["branin_williams", "newsvendor", "f6"], "contexts": 64} 
 
 def played(name: str, method: str, **changes: object) -> dict[str, float]:
     """Return the seconds of a step and of a checkpoint's recommendation, for one study of a config."""
-    settings = load_config(name).model_dump() | changes | {"seeds": 32 if IS_TODAY else 2}
+    settings = load_config(name).model_dump() | changes | {"seeds": 32 if IS_TODAY else 1}
     settings["methods"] = [each for each in settings["methods"] if each["name"] == method]
     owner, attribute = (trial, "best_decisions") if IS_TODAY else (phidro.Optimizer, "_recommended")
     recommend, spent = getattr(owner, attribute), []

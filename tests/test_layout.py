@@ -44,8 +44,7 @@ def test_no_public_name_or_name_within_a_folder_means_two_things():
     paths = [path for path in PACKAGE.rglob("*.py") if path.name != "__init__.py"]
     nodes = [(path, node) for path in paths for node in ast.parse(path.read_text("utf-8")).body]
     classes = [(path.parent, node.name) for path, node in nodes if isinstance(node, ast.ClassDef)]
-    public = [name for _, name in classes if name in {*phidro.__all__, *phidro.design.__all__}]
-    for names in (classes, public):
+    for names in (classes, [*phidro.__all__, *phidro.design.__all__]):
         assert [name for name, count in Counter(names).items() if count > 1] == []
 
 

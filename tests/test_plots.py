@@ -72,10 +72,10 @@ def test_predictions_leave_their_own_row_out_and_importance_finds_what_matters()
     }
     assert shares == pytest.approx({"a": 4 / 6, "b": 1 / 6, "c": 1 / 6, "z": 0}, abs=0.1)
 
-    results = plots._posteriors(optimizer)["y"]
-    gp = results.likeliest
-    others = type(gp).of(gp.terms, gp.inputs[1:], gp.targets[1:], gp.noise[1:])
-    expected = results.in_units(gp.outcome(others.mean(gp.inputs[:1]))).item()
+    posterior = plots._posteriors(optimizer)["y"]
+    gp = posterior.regression
+    others = type(gp).of(gp.kernel, gp.points[:, 1:], gp.targets[:, 1:], gp.noise, gp.unwarp)
+    expected = posterior.observations.in_units(gp.unwarp(others.mean(gp.points[:, :1]))).item()
     assert plots.predictions(optimizer).axes[0].lines[0].get_ydata()[0] == pytest.approx(expected)
 
 
