@@ -72,9 +72,8 @@ def tables(folders: dict[str, Path]) -> None:
     print(curves["mean"].unstack().round(3).to_string())
     axes = (figure := Figure(figsize=(7, 3.6), layout="constrained")).subplots()
     labels = {"phidro": "One at a time", "plates of 8": "Plates of 8", "plates of 24": "Plates of 24"}
-    lines = [(TODAY, method, label) for method, label in labels.items()] + [
-        (EARLIER, "phidro", f"One at a time, {EARLIER}")
-    ]
+    lines = [(TODAY, method, label) for method, label in labels.items()]
+    lines.append((EARLIER, "phidro", f"One at a time, {EARLIER}"))
     for (version, method, label), colour in zip(lines, COLOURS, strict=False):
         mean, error = (curves.loc[version].loc[method][column] for column in ("mean", "sem"))
         axes.plot(mean, color=colour, label=label, linestyle="-" if version == TODAY else "--")

@@ -150,6 +150,13 @@ def test_the_solvers_that_sort_on_a_gpu_match_the_cpu(name, ties, device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("name", NAMES)
+def test_an_infinite_radius_on_a_gpu_gives_the_least_value(name, device):
+    values = rand(5, 30)
+    torch.testing.assert_close(phidro.worst_case(values.to(device), name, torch.inf).value.cpu(), values.amin(-1))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ALL)
 def test_the_solver_on_a_gpu_matches_the_cpu(name, device):
     def solve(values):

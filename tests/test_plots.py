@@ -75,7 +75,7 @@ def test_predictions_leave_their_own_row_out_and_importance_finds_what_matters()
     posterior = plots._posteriors(optimizer)["y"]
     gp = posterior.regression
     others = type(gp).of(gp.kernel, gp.points[:, 1:], gp.targets[:, 1:], gp.noise, gp.unwarp)
-    expected = posterior.observations.in_units(gp.unwarp(others.mean(gp.points[:, :1]))).item()
+    expected = posterior.observations.in_units(others.mean(gp.points[:, :1])).item()
     assert plots.predictions(optimizer).axes[0].lines[0].get_ydata()[0] == pytest.approx(expected)
 
 

@@ -153,6 +153,7 @@ def _active_moments(gaps: Tensor, weights: Tensor, radius: Tensor) -> Sequence[T
     below = torch.addcmul(first, u, mass, value=-1)  # -E[(cut - u)+] for a cut at each context
     squares = torch.addcmul(second, u, below + first, value=-1)
     last = (squares >= below.square_().mul_((1 + radius)[:, None])).sum(-1, keepdim=True).sub_(1)
+    last.clamp_(min=0)  # at an infinite radius no cut overspends, and the next solver takes the row
     return moments.gather(-1, last.expand(3, -1, -1))[..., 0].unbind()
 
 

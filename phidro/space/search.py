@@ -100,7 +100,7 @@ class Search:
     def _explore(self, score: Score, points: Tensor) -> tuple[Tensor, Tensor]:
         """Move each start to the best of some neighbours, round after round.
 
-        Their distances halve from pair to pair, and the reach follows the length of the move that won.
+        Their distances shrink from pair to pair, and the reach follows the length of the move that won.
         """
         moves = self.streams.normal(score.rounds, points.shape[1], _PAIRS, points.shape[-1])
         moves = moves * self.domain.movable.on(points.device)

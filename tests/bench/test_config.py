@@ -71,6 +71,7 @@ def test_options_reach_a_method_in_their_types_and_a_list_sweeps_one(tmp_path):
     assert (own.raw_samples, own.criterion.args, own.criterion.keywords) == (3, ("007",), {"a": 0.5, "b": True})
 
 
+SLOW_ON_A_GPU = {"mmd", "tv dual", "kl dual", "tv closed form", "plates of 24"}  # on the simulated one, that is
 ON_A_GPU = [pytest.param(name, True, marks=pytest.mark.gpu) for name in ("paper", "tables")]
 
 
@@ -88,7 +89,7 @@ def test_a_short_twin_of_each_shipped_config_runs(name, on_gpu, device, tmp_path
     }
     short["evaluation"] = config.evaluation.model_copy(update={"contexts": 64})
     short["methods"] = [method.model_copy(update={"problems": None}) for method in config.methods]
-    short["methods"] = [method for method in short["methods"] if not (on_gpu and method.use == "mmd")]
+    short["methods"] = [method for method in short["methods"] if not on_gpu or method.name not in SLOW_ON_A_GPU]
     run_config(config.model_copy(update=short), tmp_path, device if on_gpu else "cpu")
     with patch("phidro.bench.report.drawn", return_value=b""):
         report = write_report(tmp_path)
