@@ -94,4 +94,4 @@ def test_a_short_twin_of_each_shipped_config_runs(name, on_gpu, device, tmp_path
     with patch("phidro.bench.report.drawn", return_value=b""):
         report = write_report(tmp_path)
     assert report.missing == []
-    assert report.table["method"].tolist() == [method.name for method in config.methods]
+    assert report.table["method"].tolist() == [method.name for method in short["methods"]]
