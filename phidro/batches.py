@@ -22,6 +22,11 @@ def choose(flags: Tensor, chosen: Tensor, otherwise: Tensor) -> Tensor:
     return torch.where(by_study(flags, chosen), chosen, otherwise)
 
 
+def folded(x: Tensor, studies: int) -> Tensor:
+    """Return candidates as ``(studies, B, d)``. One study may run several searches along the leading axis."""
+    return x.reshape(studies, -1, x.shape[-1])
+
+
 def repeat(tensor: Tensor, times: int) -> Tensor:
     """Return each entry of the leading axis so many times in a row."""
     return tensor[:, None].expand(-1, times, *tensor.shape[1:]).flatten(0, 1)

@@ -15,6 +15,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from phidro.campaign.summary import describe, label
 from phidro.decision import diagnostics
+from phidro.decision.samples import summary
 from phidro.policy.filling import APART
 from phidro.progress import counted, reported_to
 from phidro.space import Categorical, Parameter, Space
@@ -101,8 +102,8 @@ def _robustness(optimizer: Optimizer, fixed: Fixed) -> _Panel:
 
     def curves(answers: Answers) -> tuple[Any, ...]:
         decisions, goal = answers.recommender.leaders(radii[::3].tolist()), answers.recommender.task.objectives[0]
-        medians, samples = answers.recommender.curves(decisions, radii.tolist())
-        ends = samples.quantile(samples.new_tensor([0.025, 0.975]), dim=-1).transpose(0, 1)
+        samples = answers.recommender.curves(decisions, radii.tolist()).transpose(1, 2)
+        medians, ends = (found := summary(samples))[..., 0], found[..., 1:].movedim(-1, 1)
         leads = (samples[:, :, :, None] > samples[:, :, None]).double().mean(-1).amax(1) >= _CLEAR
         numbers = goal.in_units(ends), goal.in_units(medians), medians, leads
         return answers.decoded(decisions)[0], *(each[0].cpu().numpy() for each in numbers)

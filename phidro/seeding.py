@@ -67,6 +67,10 @@ class Streams:
     def __init__(self, seeds: Iterable[int], device: torch.device) -> None:
         self.generators, self.device = [np.random.default_rng(seed) for seed in seeds], device
 
+    def split(self, count: int) -> "Streams":
+        """Return so many streams for each study."""
+        return Streams((seed for each in self.generators for seed in each.integers(2**62, size=count)), self.device)
+
     def uniform(self, *shape: int) -> Tensor:
         """Return ``(studies, *shape)`` numbers from 0 to 1."""
         return self._uploaded([generator.random(shape) for generator in self.generators])

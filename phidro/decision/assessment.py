@@ -1,4 +1,4 @@
-"""The figures of a decision and of its rivals, in the outcomes' own units."""
+"""The figures of a decision and of its rivals. All are reductions of one tensor of joint samples over a shortlist."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,72 +8,123 @@ from torch import Tensor
 
 from phidro.batches import best_first, distinct, repeats, take
 from phidro.decision.recommender import RIVALS_APART, Recommender
-from phidro.decision.samples import SAMPLES, quantile
+from phidro.decision.samples import SAMPLES, coupled, median, summary
 from phidro.kernels import largest_differences
+from phidro.policy.task import Task
 
 _LEADERS = 5
 _SURE = 0.95  # the chance that no decision is better by more than the possible gain
-_FEW_CELLS = 1024  # of all the rivals together; more have a quarter of the samples
+_FEWER = 4  # times fewer samples are drawn of the decisions that are no leaders
 
 
-class Rivals(NamedTuple):
-    """The L likeliest rivals of each study's decision. One that is ``real`` is not there only to fill the shape."""
+class Figures(NamedTuple):
+    """Those of L leaders in each study, in the outcomes' own units. The first is the decision that is assessed."""
 
     decisions: Tensor  # (S, L, d_x)
-    real: Tensor  # (S, L)
-    figures: Tensor  # (S, L, 5): the value, the ends of its interval, and the chances of being best and feasible
-    chance: Tensor  # (S,), that the decision itself is best
-    gain: Tensor  # (S,)
+    real: Tensor  # (S, L), false for one that is there only to fill the shape
+    values: Tensor  # (S, L, objectives, 3): the median, and the ends of the interval
+    means: Tensor  # the same for the expectation under the reference
+    met: Tensor  # (S, L, limits), the chance of meeting each
+    feasible: Tensor  # (S, L), the chance of meeting all
+    best: Tensor  # (S, L), the chance of being best
+    gain: Tensor  # (S,), what another decision could gain over the first
 
 
 @torch.no_grad()
-def forecasts(recommender: Recommender, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the numbers of each ``Forecast``, ``(S, objectives, 7)``, and the chance that all the limits hold."""
-    task, samples = recommender.task, recommender.samples
-    outcomes = [samples.outcomes(x, shaken=shaken) for shaken in (False, True)]
-    values, shaken_values = (samples.of(each)[:, 0] for each in outcomes)
-    met, numbers = task.split(values)[1] >= 0, []
-    for place, scaled in enumerate(task.objectives):
-        means, shaken_means = (
-            (each[scaled.model][:, 0] @ task.balls[0].weights[..., None])[..., 0] for each in outcomes
-        )
-        value = _summary(values[..., place], shaken_values[..., place], scaled.in_units)
-        chance = met[..., place - task.n_goals].double().mean(-1) if scaled.objective.is_limit else value[:, 0] * 0
-        numbers.append(
-            torch.cat([value, _summary(means, shaken_means, scaled.observations.in_units), chance[:, None]], -1)
-        )
-    return torch.stack(numbers, 1), met.all(-1).double().mean(-1)
+def figures(recommender: Recommender, x: Tensor) -> Figures:
+    """Return those of one decision in each study. With several goals, it has no rivals."""
+    task = recommender.task
+    shortlist = recommender.contenders(x) if task.n_goals == 1 else x
+    samples = _JointSamples(recommender, shortlist)
+    joint = samples.draw(SAMPLES if shortlist.shape[1] <= _LEADERS else SAMPLES // _FEWER)
+    regions = _regions(task, shortlist, joint)
+    leaders = _likeliest(_chances(task, shortlist, joint, regions))[:, :_LEADERS]
+    if shortlist.shape[1] > _LEADERS:
+        joint = samples.refined(joint, leaders)
+    chances = _chances(task, shortlist, joint, regions)
+    leaders = take(leaders, _likeliest(take(chances, leaders)))
+
+    values, means = take(joint, leaders).unbind(-1)
+    met, (goals, feasible) = task.split(values)[1] >= 0, task.judge(joint[..., 0])
+    gains = goals[..., 0].where(feasible, -torch.inf).amax(1) - goals[:, 0, :, 0]
+    return Figures(
+        decisions=take(shortlist, leaders),
+        real=take(chances, leaders) >= 0,
+        values=_in_units(summary(values.mT), [each.in_units for each in task.objectives]),
+        means=_in_units(summary(means.mT), [each.observations.in_units for each in task.objectives]),
+        met=met.double().mean(2),
+        feasible=met.all(-1).double().mean(2),
+        best=take(chances, leaders),
+        gain=gains.clamp(min=0).quantile(_SURE, dim=-1) * task.objectives[0].scale,
+    )
 
 
-@torch.no_grad()
-def rivals(recommender: Recommender, x: Tensor) -> Rivals:
-    """A rival counts in the samples in which it meets the limits."""
-    task, samples, goal = recommender.task, recommender.samples, recommender.task.objectives[0]
-    decisions = recommender.contenders(x)
-    n = SAMPLES if decisions.shape[1] * task.balls[0].weights.shape[1] <= _FEW_CELLS else SAMPLES // 4
-    goals, feasible = task.judge(samples.coupled(samples.values(decisions, n, shaken=True), decisions))
-    values, feasible = goals[..., 0], feasible & ~repeats(decisions)[..., None]
-    best = values.where(feasible, -torch.inf).amax(1, keepdim=True)
-    winners = (feasible & (values >= best - 1e-9)).to(best)  # several can tie at the end of a range
-    gain = (best - values[:, :1]).clamp(min=0).quantile(_SURE, dim=-1)[:, 0] * goal.scale
-    wins = (winners / winners.sum(1, keepdim=True).clamp(min=1)).mean(-1)
+class _JointSamples:
+    """Draws ``(S, M, SAMPLES, objectives, 2)``: each objective's value, and its outcome's mean under the reference."""
 
-    order = best_first(quantile(values))  # among those that never win
-    order = take(order, best_first(take(wins, order)))
+    def __init__(self, recommender: Recommender, shortlist: Tensor) -> None:
+        self.task, self.samples, self.shortlist = recommender.task, recommender.samples, shortlist
+        models = range(len(recommender.ensembles)) if shortlist.shape[1] > 1 else ()
+        self.ranks = [self.samples.ranks(shortlist, model) for model in models]
+
+    def draw(self, n: int, positions: Tensor | None = None) -> Tensor:
+        """Return those of all the decisions or of some, from n samples that each stand for as many as it takes."""
+        decisions = self.shortlist if positions is None else take(self.shortlist, positions)
+        drawn = self.samples.values(decisions, n, self._quantities).repeat_interleave(SAMPLES // n, 2)
+        drawn = drawn.unflatten(-1, (-1, 2))
+        for model, ranks in enumerate(self.ranks):
+            places = [place for place, each in enumerate(self.task.objectives) if each.model == model]
+            its = torch.cat([drawn[..., place, :] for place in places], -1)
+            its = coupled(its, ranks if positions is None else take(ranks, positions))
+            for place, pair in zip(places, its.split(2, -1), strict=True):
+                drawn[..., place, :] = pair
+        return drawn
+
+    def refined(self, joint: Tensor, positions: Tensor) -> Tensor:
+        """Return the tensor with all the samples drawn for some decisions."""
+        matches = torch.arange(joint.shape[1], device=joint.device)[:, None] == positions[:, None]
+        chosen, place = matches.max(-1)
+        return take(self.draw(SAMPLES, positions), place).where(chosen[..., None, None, None], joint)
+
+    def _quantities(self, outcomes: list[Tensor]) -> Tensor:
+        weights = self.task.balls[0].weights[:, None, :, None]
+        means = torch.cat([outcomes[each.model] @ weights for each in self.task.objectives], -1)
+        return torch.stack([self.samples.of(outcomes), means], -1).flatten(-2)
+
+
+def _wins(task: Task, shortlist: Tensor, joint: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each decision's share of the win in each sample, and whether it meets the limits there."""
+    goals, feasible = task.judge(joint[..., 0])
+    values = goals[..., 0].where(feasible & ~repeats(shortlist)[..., None], -torch.inf)
+    winners = (values > values.amax(1, keepdim=True) - 1e-9).to(values)  # several can tie at the end of a range
+    return winners / winners.sum(1, keepdim=True).clamp(min=1), feasible
+
+
+def _regions(task: Task, shortlist: Tensor, joint: Tensor) -> Tensor:
+    """Return whether each decision stands for each other, ``(S, M, M)``.
+
+    Where decisions are too many to list, the likeliest winners stand for their neighbours.
+    """
+    order = best_first(median(joint[..., 0, 0]))  # among those that never win
+    order = take(order, best_first(take(_wins(task, shortlist, joint)[0].mean(-1), order)))
     apart = 0 if task.search.domain.is_enumerated else RIVALS_APART
-    heads = distinct(x, take(decisions, order), apart, decisions.shape[1])
-    gaps, places = largest_differences(heads, decisions).float(), torch.arange(heads.shape[1], device=x.device)
-    chances = ((gaps.argmin(1, keepdim=True) == places[:, None]) * wins[:, None]).sum(-1)
-    likeliest = 1 + best_first(chances.masked_fill(repeats(heads), -1)[:, 1:])[:, : _LEADERS - 1]
-    leaders, shaken = take(heads, likeliest), take(values, take(gaps.argmin(2), likeliest))
-    own, within = task.judge(samples.values(leaders))
-    figures = [_summary(own[..., 0], shaken, goal.in_units), take(chances, likeliest)[..., None]]
-    figures.append(within.double().mean(-1, keepdim=True))
-    return Rivals(leaders, ~take(repeats(heads), likeliest), torch.cat(figures, -1), chances[:, 0], gain)
+    heads = distinct(shortlist[:, :1], take(shortlist, order), apart, shortlist.shape[1])
+    gaps, places = largest_differences(heads, shortlist).float(), torch.arange(heads.shape[1], device=heads.device)
+    return take(gaps.argmin(2), gaps.argmin(1))[:, None] == places[:, None]
 
 
-def _summary(samples: Tensor, shaken: Tensor, in_units: Callable[[Tensor], Tensor]) -> Tensor:
-    """Return the median of some samples, and the interval of their shaken twins, which is made to hold it."""
-    ends = [shaken.quantile(level, dim=-1) for level in (0.025, 0.975)]
-    figures = in_units(torch.stack([quantile(samples), *ends], -1))
-    return torch.stack([figures[..., 0], *figures.aminmax(dim=-1)], -1)
+def _chances(task: Task, shortlist: Tensor, joint: Tensor, regions: Tensor) -> Tensor:
+    """Return the chance that each decision meets the limits and stands for the best, or -1 if it stands for none."""
+    wins, feasible = _wins(task, shortlist, joint)
+    return (regions.to(wins) @ wins * feasible).mean(-1).where(regions.any(-1), -1)
+
+
+def _likeliest(chances: Tensor) -> Tensor:
+    """Return the first position, and then the others by falling chance."""
+    return best_first(torch.cat([chances[:, :1] + 2, chances[:, 1:]], 1))
+
+
+def _in_units(summaries: Tensor, conversions: list[Callable[[Tensor], Tensor]]) -> Tensor:
+    """A conversion may turn an interval around."""
+    converted = torch.stack([convert(its) for convert, its in zip(conversions, summaries.unbind(2), strict=True)], 2)
+    return torch.stack([converted[..., 0], *converted.aminmax(dim=-1)], -1)

@@ -110,7 +110,7 @@ class Sweep:
     Attributes:
         decisions: The decisions.
         radii: The radii.
-        values: For each decision, the worst case of its posterior mean outcomes at each radius.
+        values: For each decision, its ``value`` at each radius, as in a ``Recommendation``.
     """
 
     decisions: list[Row]

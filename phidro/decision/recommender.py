@@ -13,11 +13,11 @@ from torch import Tensor
 
 from phidro.batches import best_first, distinct, flagged_last, repeats, take
 from phidro.criteria import contenders
-from phidro.decision.samples import DOUBT, SAMPLES, RobustSamples, quantile
+from phidro.decision.samples import DOUBT, SAMPLES, Quantities, RobustSamples, coupled, median, quantile
 from phidro.kernels import same
 from phidro.policy.bound import ScalarisedBound, Tradeoff, tradeoffs, undominated
 from phidro.policy.filling import APART
-from phidro.policy.guided import acquisition_score
+from phidro.policy.guided import ranked_by_part
 from phidro.policy.task import Task
 from phidro.progress import counted, stage
 from phidro.space import Score
@@ -30,7 +30,7 @@ _WORK = 2**33  # multiplications for each member, which take a few seconds in al
 # The race for the best value: how many decisions run in each heat, and with how many samples.
 _SCREENED, _SHORTLIST, _FINALISTS = (48, 32), (4, 128), (2, SAMPLES)
 _POLISH_STEPS, _POLISH_COST = 3, 128  # of the winner's ascent, and the number of values that must be affordable for it
-_TRADEOFFS, _FRONT = 9, 24  # how many are searched for a frontier, and the most decisions on it
+_TRADEOFFS, _FRONT = 9, 24  # how many are searched for each further goal, and the most on a frontier
 _CONTENDERS, _LISTED_CONTENDERS = 12, 128
 _WIDEST = 1e6  # a radius that stands for any
 
@@ -69,8 +69,8 @@ class Recommender:
         """Return allowed decisions, best first, by the method's own criterion or else by a screen."""
         if self.criterion is None:
             return self._rank(screen or self.screen())
-        posterior = self.models.posteriors[0].gaussian
-        return self._rank(acquisition_score(self.criterion, posterior, self.task.balls[0], self.models.decisions))
+        models = replace(self.models, posteriors=[self.models.posteriors[0].gaussian])
+        return ranked_by_part("criterion", self.criterion, self.task, models, self._rank)
 
     def best(self, tradeoff: Tradeoff | None = None) -> Tensor:
         """Return the decision to recommend. Ever fewer decisions are compared, on ever more samples."""
@@ -98,7 +98,9 @@ class Recommender:
         if ranked.shape[1] > _SHORTLIST[0]:
             ranked = heat(ranked, _SCREENED, rough=True)
         ranked = heat(ranked, _SHORTLIST)
-        if continuous and affordable >= _POLISH_COST and tradeoff is None:
+        if tradeoff is not None:
+            return ranked[:, :1]
+        if continuous and affordable >= _POLISH_COST:
             polished = search.ascend(value(_SHORTLIST[1]), ranked[:, :1], _POLISH_STEPS, first_step=0.01)
             ranked = torch.cat([polished, ranked[:, 1:]], 1)
         return heat(ranked, _FINALISTS)[:, :1]
@@ -119,23 +121,30 @@ class Recommender:
         others = flagged_last(others.where((safe := self.models.is_safe(others))[..., None], x), ~safe)
         return distinct(x, others, 0, max(min(most, _WORK // self.samples.cost), 2))
 
+    @torch.no_grad()
     def frontier(self) -> Tensor:
-        """Return decisions that no other beats on every goal, by falling value of the first one."""
+        """Return decisions that no other beats on every goal, by falling value of the first one.
+
+        Several ways to weigh the goals are searched side by side, along the axis that otherwise holds studies.
+        """
+        stage("Weighing the goals")
         task, domain, guides = self.task, self.task.search.domain, self.screen().gps
-        rays = tradeoffs(task, guides, self.models.decisions, _TRADEOFFS * (task.n_goals - 1))
-        found = torch.cat([self.best(ray) for ray in counted(rays, "Weighing the goals, in way")], 1)
-        found = distinct(found[:, :1], found, 0 if domain.is_finite else APART / 5, len(rays))
+        count = max(min(_TRADEOFFS * (task.n_goals - 1), _FRONT), task.n_goals)
+        rays = Tradeoff.together(tradeoffs(task, guides, self.models.decisions, count))
+        search = replace(task.search, streams=task.search.streams.split(count))
+        found = replace(self, task=replace(task, search=search)).best(rays).transpose(0, 1)
+        found = distinct(found[:, :1], found, 0 if domain.is_finite else APART / 5, count)
         if domain.is_enumerated:  # the rays can pass between two of them
             every = domain.every.on(found.device)[None]
             every = torch.cat([found, every[self.models.is_safe(every)][None]], 1)
-            scores = torch.stack([self.screen(ray).at(every) for ray in rays])
-            every = take(every, best_first((scores - scores.amax(-1, keepdim=True)).amax(0)))
+            scores = self.screen(rays).at(every)
+            every = take(every, best_first((scores - scores.amax(-1, keepdim=True)).amax(0, keepdim=True)))
             found = distinct(_unique(found), every, 0, min(_WORK // self.samples.cost, 4 * _LISTED_CONTENDERS))
         goals, margins = task.split(self.samples.values(found := _unique(found)))
         chances = (margins >= 0).all(-1).double().mean(-1)
         if chances.max() < 0.5:  # the likeliest to meet the limits or, if none has a chance, the nearest
             return take(found, (chances + 1e-6 * margins.amin(-1).mean(-1)).argmax(-1, keepdim=True))
-        kept = undominated(medians := quantile(goals.mT), chances >= chances.max().clamp(max=1 - 2 * DOUBT))
+        kept = undominated(medians := median(goals.mT), chances >= chances.max().clamp(max=1 - 2 * DOUBT))
         return _thinned(found[kept][medians[kept][:, 0].argsort(descending=True)][None], _FRONT)
 
     def satisficing(self, least: float, widest: float) -> tuple[Tensor, float | None]:
@@ -163,30 +172,32 @@ class Recommender:
         kept = _unique(distinct(kept, torch.cat([kept, *winners], 1), APART, _LEADERS))
         return _unique(distinct(kept, self.ranked(), RIVALS_APART, _RIVALS))
 
-    @torch.no_grad()
     def worst_cases(self, decisions: Tensor, radii: Sequence[float]) -> Tensor:
-        """Return the first goal's value for the posterior mean, ``(S, k, len(radii))``."""
-        goal, ensemble = self.task.objectives[0], self.at(radii[0]).ensembles[0]
-        means = goal.observations.possible(torch.cat([ensemble.mean(block) for block in decisions.split(16, 1)], 1))
-        return torch.stack([goal.value(means, self.task.adversary(radius)) for radius in radii], -1)
+        """Return the first goal's value at each radius, ``(S, k, R)``."""
+        return self._of_first_goal(max(radii)).medians(decisions, self._at_radii(radii))
 
     @torch.no_grad()
-    def curves(self, decisions: Tensor, radii: Sequence[float]) -> tuple[Tensor, Tensor]:
-        """Return the first goal's value at each radius, ``(S, R, k)``, and joint samples of it, ``(S, R, k, n)``."""
-        widest, goal = self.at(max(radii)), self.task.objectives[0]
-        sure, shaken = (
-            torch.cat([widest.samples.outcomes(x, shaken=shaken)[0] for x in decisions.split(1, 1)], 1)
-            for shaken in (False, True)
-        )
-        medians, joint = [], []
-        for radius in counted(radii, "Drawing radius"):
-            samples = RobustSamples(replace(self.task, goal_radius=radius), widest.ensembles)
-            medians.append(quantile(goal.value(sure, ball := samples.task.balls[0])))
-            joint.append(samples.coupled(goal.value(shaken, ball)[..., None], decisions)[..., 0])
-        return torch.stack(medians, 1), torch.stack(joint, 1)
+    def curves(self, decisions: Tensor, radii: Sequence[float]) -> Tensor:
+        """Return joint samples of the same, ``(S, k, R, n)``."""
+        samples = self._of_first_goal(max(radii))
+        drawn = samples.values(decisions, quantities=self._at_radii(radii)).split(1, -1)
+        ranks = [
+            RobustSamples(replace(samples.task, goal_radius=radius), samples.ensembles).ranks(decisions, 0)
+            for radius in radii
+        ]
+        return torch.cat(list(map(coupled, drawn, ranks)), -1).mT
+
+    def _of_first_goal(self, radius: float) -> RobustSamples:
+        task = replace(self.task, objectives=self.task.objectives[:1], goal_radius=radius)
+        return RobustSamples(task, [self.models.posteriors[0].ensemble(task.cells, self.alike)])
+
+    def _at_radii(self, radii: Sequence[float]) -> Quantities:
+        goal, balls = self.task.objectives[0], list(map(self.task.adversary, radii))
+        return lambda outcomes: torch.stack([goal.value(outcomes[0], ball) for ball in balls], -1)
 
     def _rank(self, score: Score) -> Tensor:
-        return self.task.search.rank(self.models.cautious(score, exploring=False), self.models.decisions)
+        tried = self.models.decisions.expand(len(self.task.search.streams.generators), -1, -1)
+        return self.task.search.rank(self.models.cautious(score, exploring=False), tried)
 
     @torch.no_grad()
     def _corrected(self, screen: ScalarisedBound, x: Tensor) -> ScalarisedBound:
@@ -197,7 +208,7 @@ class Recommender:
 
     @torch.no_grad()
     def _reach(self, x: Tensor, least: float, widest: float) -> float | None:
-        goal, outcomes = self.task.objectives[0], self.at(1).samples.outcomes(x)[0]
+        goal, outcomes = self.task.objectives[0], self._of_first_goal(1).outcomes(x)[0]
 
         def excess(root: float) -> float:
             return quantile(goal.value(outcomes, self.task.adversary(root**4))).item() - least

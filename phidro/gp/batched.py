@@ -111,6 +111,12 @@ class BatchedRegression:
         variance = self._inverse_factor.square().sum(1).reciprocal()
         return variance * self.alpha[:, 0], variance
 
+    def smoother(self) -> Tensor:
+        """Return the weight of each target in the posterior mean at each row, ``(G, N, N)``."""
+        weights = (self._inverse_factor.mT @ self._inverse_factor).mul_(-self.noise)
+        weights.diagonal(dim1=1, dim2=2).add_(1)
+        return weights
+
     def condition(self, points: Tensor) -> Self:
         """Return the GPs once experiments at ``(G, k, d)`` have turned out as expected."""
         cross, within = (kernel_between(self.kernel, points, right) for right in (self.points, points))
@@ -200,23 +206,22 @@ class BatchedGP:
         variance = (kernel.variance - self._explained(in_x, in_c)).clamp_(min=0) + regression.noise
         return covariance.mul_(variance.rsqrt()[:, None])
 
-    def sample(self, x: Tensor, normals: Tensor) -> Tensor:
-        """``normals`` is ``(S, n + ANCHORS)``, or has the leading axis too. The result is ``(G, B, S, n)``."""
-        return (self.unwarp or _unchanged)(self._latent_samples(x, normals))
+    def sample(self, x: Tensor, normals: Tensor, moved: Tensor | None = None) -> Tensor:
+        """``normals`` is ``(S, n + ANCHORS)``, or has the leading axis too. The result is ``(G, B, S, n)``.
 
-    def with_targets(self, targets: Tensor) -> Self:
-        """Return the GPs of other targets at the same points."""
-        twin = copy(self)
-        twin.regression = replace(self.regression, targets=targets)
-        vars(twin).pop("_latent", None)
-        return twin
+        ``moved`` is a change of ``alpha``. With it, the same S samples follow once more, as they are after that change.
+        """
+        samples = self._latent_samples(in_x := self._towards(x), normals)
+        if moved is not None:
+            samples = torch.cat([samples, samples + self._times(in_x, moved)[:, :, None]], 2)
+        return (self.unwarp or _unchanged)(samples)
 
-    def _latent_samples(self, x: Tensor, normals: Tensor) -> Tensor:
+    def _latent_samples(self, in_x: list[Tensor], normals: Tensor) -> Tensor:
         """Samples of g are exact for few cells. Of more, each has its exact variance, and so have the anchors together.
 
         What the anchors leave unexplained in the others is independent.
         """
-        in_x, normals, variance = self._towards(x), normals.unsqueeze(-3), self.kernel.variance[..., None]
+        normals, variance = normals.unsqueeze(-3), self.kernel.variance[..., None]
         whitened, mean = self._by_cell(self._whitened(in_x)), self._times(in_x, self.regression.alpha)
         anchors, prior = self._anchors
         if anchors is None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from phidro.batches import folded
 from phidro.gp import GP
 from phidro.policy.task import Task
 from phidro.space import Region, Score
@@ -23,6 +24,11 @@ class Tradeoff:
 
     origin: Tensor  # (S, 1, k)
     direction: Tensor
+
+    @classmethod
+    def together(cls, rays: Sequence["Tradeoff"]) -> "Tradeoff":
+        """Return the rays of one study along the leading axis."""
+        return cls(torch.cat([ray.origin for ray in rays]), torch.cat([ray.direction for ray in rays]))
 
     def __call__(self, goals: Tensor) -> Tensor:
         """``(S, B, k)`` gives ``(S, B)``: a smooth least progress, and a little of the rest to break ties."""
@@ -75,10 +81,9 @@ class ScalarisedBound(Score):
     steps: int = 0
 
     def __post_init__(self) -> None:
-        self.block_size, self.has_limits = (
-            min(gp.block_size for gp in self.gps),
-            self.task.n_goals < len(self.task.balls),
-        )
+        self._studies, self.has_limits = len(self.task.ball.balls), self.task.n_goals < len(self.task.balls)
+        searches = 1 if self.tradeoff is None else len(self.tradeoff.origin) // self._studies
+        self.block_size = max(min(gp.block_size for gp in self.gps) // searches, 1)
         self.steps = max(self.steps, _STEPS_ALONG_A_WALL * self.has_limits)
 
     def function(self, x: Tensor) -> Tensor:  # type: ignore[override]
@@ -100,10 +105,10 @@ class ScalarisedBound(Score):
 
     def _of(self, x: Tensor, place: int) -> tuple[Tensor, Tensor | float]:
         scaled, ball = self.task.objectives[place], self.task.balls[place]
-        gp = self.gps[scaled.model]
+        gp, shape, x = self.gps[scaled.model], x.shape[:2], folded(x, self._studies)
         if scaled.objective.is_limit:
-            value, deviation = scaled.estimate(gp, ball, x, 1.0)
+            value, deviation = (each.view(shape) for each in scaled.estimate(gp, ball, x, 1.0))
             return value - self.caution * deviation, deviation
         if self.beta is None:
-            return scaled.value(gp.typical(x), ball), 0.0
-        return torch.add(*scaled.estimate(gp, ball, x, self.beta)), 0.0
+            return scaled.value(gp.typical(x), ball).view(shape), 0.0
+        return torch.add(*scaled.estimate(gp, ball, x, self.beta)).view(shape), 0.0

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
@@ -72,14 +72,13 @@ class GuidedPolicy:
         return replace(self, models=self.models.condition(torch.cat([x, take(ball.contexts, context)], -1)))
 
     def _ranked(self, planned: Tensor) -> Tensor:
-        score = self._decision_score()
+        raise NotImplementedError
+
+    def _ranked_by(self, score: Score, planned: Tensor) -> Tensor:
         if self.repeats and planned.shape[1]:
             tried = self.models.decisions[:, : self.models.posteriors[0].observations.points.shape[1]]
             score = _with_repeats_costing(score, planned, tried[:, -256:])
         return self.task.search.rank(self.models.cautious(score, exploring=True), self.models.decisions)
-
-    def _decision_score(self) -> Score:
-        raise NotImplementedError
 
     def _context_scores(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         raise NotImplementedError
@@ -96,8 +95,9 @@ class AcquisitionPolicy(GuidedPolicy):
     def of(cls, task: Task, models: Models, chooses_contexts: bool, **parts: Any) -> Self:
         return cls(task, replace(models, posteriors=[each.gaussian for each in models.posteriors]), **parts)
 
-    def _decision_score(self) -> Score:
-        return acquisition_score(self.acquisition, self.models.posteriors[0], self.task.balls[0], self.models.decisions)
+    def _ranked(self, planned: Tensor) -> Tensor:
+        rank = partial(self._ranked_by, planned=planned)
+        return ranked_by_part("acquisition function", self.acquisition, self.task, self.models, rank)
 
     def _context_scores(self, x: Tensor) -> tuple[Tensor, None]:
         ball = self.task.ball
@@ -106,6 +106,8 @@ class AcquisitionPolicy(GuidedPolicy):
         # Without a figure for the information, only the last decision is ever taken.
         last = x[:, -1] if is_batchable(self.context) else x[0, -1]
         scores = self.context(*_arguments(self.context, self.models.posteriors[0], ball), last)
+        if scores.isnan().any():
+            raise ValueError(f"The method's score of the contexts, {_name(self.context)}, returned NaN.")
         return scores.double().view(len(x), 1, -1).expand(-1, x.shape[1], -1), None
 
 
@@ -120,10 +122,7 @@ class UpperConfidenceBound(GuidedPolicy):
         return self.models.bind(self.task.cells)
 
     def _ranked(self, planned: Tensor) -> Tensor:
-        return self._probed(super()._ranked(planned))
-
-    def _decision_score(self) -> Score:
-        return self._bound(self._beta())
+        return self._probed(self._ranked_by(self._bound(self._beta()), planned))
 
     def _bound(self, beta: float | Tensor | None) -> ScalarisedBound:
         task, turn = self.task, self.models.points.shape[1] % 31
@@ -226,9 +225,6 @@ class LookAhead(UpperConfidenceBound):
         padding = by_bound[:, -1:].expand(-1, max(ahead.shape[1] - by_bound.shape[1], 0), -1)
         return choose(self._looks_ahead, ahead, torch.cat([by_bound, padding], 1)[:, : ahead.shape[1]])
 
-    def _beta(self) -> float:
-        return BETA
-
     def _context_scores(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if self._looks_ahead is None:
             return super()._context_scores(x)
@@ -252,7 +248,7 @@ class LookAhead(UpperConfidenceBound):
 
     @cached_property
     def _candidates(self) -> Tensor:
-        return GuidedPolicy._ranked(self, self.models.decisions[:, :0])
+        return self._ranked_by(self._bound(BETA), self.models.decisions[:, :0])
 
     @cached_property
     def _pairs(self) -> PairwiseKnowledgeGradient:
@@ -275,14 +271,34 @@ def default_policy(task: Task, models: Models, chooses_contexts: bool) -> Guided
     return (LookAhead if chooses_contexts and plain else UpperConfidenceBound)(task, models)
 
 
-def acquisition_score(make: Callable, posterior: Posterior, ball: Balls, tried: Tensor) -> Score:
-    """Return the score of a method's acquisition function or criterion, for the model as it is now."""
+def ranked_by_part(role: str, make: Callable, task: Task, models: Models, rank: Callable[[Score], Tensor]) -> Tensor:
+    """Return decisions as they ``rank`` by a method's acquisition function or criterion, for the model as it is now.
+
+    A search passes over scores that are not numbers, and would end on an ordinary decision. So they are an error.
+    """
     from phidro.acquisition.analytic import as_score
 
-    function = make(*_arguments(make, posterior, ball))
-    score = function.pinned(tried) if hasattr(function, "pinned") else as_score(function)
+    function = make(*_arguments(make, models.posteriors[0], task.balls[0]))
+    score = function.pinned(models.decisions) if hasattr(function, "pinned") else as_score(function)
     score.steps = max(score.steps, 0 if is_batchable(make) else STEPS)  # its peaks may be of any width
-    return score
+    unchecked, highest = score.function, []
+
+    def recorded(x: Tensor) -> Tensor:
+        highest.append((scores := unchecked(x)).detach().amax(-1))
+        return scores
+
+    score.function = recorded
+    ranked = rank(score)
+    if not torch.stack(highest).amax(0).isfinite().all():
+        raise ValueError(
+            f"The method's {role}, {_name(make)}, returned NaN or infinity. Only -inf is allowed, to rule out some "
+            "decisions; a logarithm or a root of a negative number is the usual cause."
+        )
+    return ranked
+
+
+def _name(part: Callable) -> str:
+    return getattr(getattr(part, "func", part), "__name__", type(part).__name__)
 
 
 def _arguments(part: Callable, posterior: Posterior, ball: Balls) -> tuple[Any, Any]:

@@ -74,8 +74,9 @@ class ScaledObjective:
         return self.value(mean, ball), standard_deviation(beta * expectation(variance, ball))
 
     def in_units(self, value: Tensor) -> Tensor:
-        level, scale = (by_study(each, value) for each in (self.observations.on_device.level, self.scale))
-        return level + self.objective.sign * scale * value if self.target is None else -scale * value
+        if self.target is None:
+            return self.observations.in_units(self.sign * value)
+        return -by_study(self.scale, value) * value
 
     def of_units(self, number: float) -> Tensor:
         return self.sign * self._scaled(number) if self.target is None else -number / self.scale

@@ -12,7 +12,7 @@ from torch import Tensor
 from phidro.ambiguity import Balls, stacked
 from phidro.batches import take
 from phidro.decision import Forecast, Leader, Recommendation
-from phidro.decision.assessment import Rivals, forecasts, rivals
+from phidro.decision.assessment import Figures, figures
 from phidro.decision.outliers import surprising_rows
 from phidro.decision.recommender import Recommender
 from phidro.decision.samples import SAMPLES
@@ -52,7 +52,7 @@ def _member(state: StudyState, radius: float | None) -> Member:
     if not (finished := history.states.count("finished")):
         raise ValueError("There is nothing to recommend from yet; every experiment has failed in some outcome.")
     contexts = state.contexts(radius, _spare(state), listed=False)
-    rows, cells = contexts.reference.rows, len(contexts.ball.contexts) * (17 if state.noise else 1)
+    rows, cells = contexts.reference.rows, state.n_cells(contexts)
     alike = tuple(
         (name, *levels, sum(row[name] == levels[0] for row in rows))
         for name, levels in contexts.reference.alike.items()
@@ -105,47 +105,38 @@ class Answers:
         recommender, x = recommender or self.recommender, self.encoded([[row] for row in decisions])
         task, failures = recommender.task, recommender.models.failures
         radius = task.ball.radius if task.goal_radius is None else task.goal_radius
-        numbers, feasible = (each.tolist() for each in forecasts(recommender, x))
+        found = Figures(*(each.cpu() for each in figures(recommender, x)))
         risks = [0.0] * len(x) if failures is None else failures.risk(x)[:, 0].tolist()
         ball, contexts, expected = self._by_context(recommender, x, radius)
-        goal, others = task.objectives[0], rivals(recommender, x) if task.n_goals == 1 else None
+        goal, choices = task.objectives[0], []
         weights, outcomes = ball.worst_case(goal.by_context(expected)).weights, goal.observations.in_units(expected)
         vectors = torch.stack([weights, ball.weights, outcomes, ball.reachable.to(weights)], 1).tolist()
-        others, choices = others and Rivals(*(each.cpu() for each in others)), []
         for study, (state, decision) in enumerate(zip(self.states, decisions, strict=True)):
-            its = [
-                Forecast(*objective, n[0], (n[1], n[2]), n[3], (n[4], n[5]), n[6] if objective.is_limit else None)
-                for objective, n in zip(state.objectives, numbers[study], strict=True)
-            ]
-            leaders, gain, runs = [], None, _runs(state, decision)
-            if others is not None:
-                own = Leader(
-                    decision, its[0].value, its[0].interval, others.chance[study].item(), feasible[study], runs
-                )
-                leaders = [own, *_leaders(state, others, study)]
-                early = state.is_initial or state.is_flat  # the model cannot yet tell what more experiments could add
-                gain = None if early or feasible[study] < 0.5 else others.gain[study].item()
+            its, (worst, reference, predicted, reachable) = Figures(*(each[study] for each in found)), vectors[study]
+            [first, *_] = forecasts = _forecasts(state, its)
+            leaders, feasible = _leaders(state, decision, its) if task.n_goals == 1 else [], its.feasible[0].item()
+            early = state.is_initial or state.is_flat  # the model cannot yet tell what more experiments could add
             choices.append(
                 Recommendation(
                     parameters=decision,
-                    value=its[0].value,
-                    interval=its[0].interval,
-                    mean=its[0].mean,
-                    mean_interval=its[0].mean_interval,
+                    value=first.value,
+                    interval=first.interval,
+                    mean=first.mean,
+                    mean_interval=first.mean_interval,
                     contexts=[dict(row) for row in contexts[study]],
-                    weights=vectors[study][0],
-                    reference_weights=vectors[study][1],
-                    outcomes=vectors[study][2],
+                    weights=worst,
+                    reference_weights=reference,
+                    outcomes=predicted,
                     failure_risk=risks[study],
                     suspects=list(self.suspects[study]),
-                    untested=state.history.untested(list(compress(contexts[study], vectors[study][3]))),
+                    untested=state.history.untested(list(compress(contexts[study], reachable))),
                     radius=radius,
-                    runs=runs,
-                    forecasts=its,
-                    probability_feasible=feasible[study],
+                    runs=_runs(state, decision),
+                    forecasts=forecasts,
+                    probability_feasible=feasible,
                     leaders=leaders,
                     probability_best=leaders[0].probability_best if leaders else None,
-                    possible_gain=gain,
+                    possible_gain=its.gain.item() if leaders and not early and feasible >= 0.5 else None,
                 )
             )
         return choices
@@ -183,11 +174,21 @@ def _plain(state: StudyState, contexts: Contexts, of_method: Tensor) -> list[Row
     return [contexts.reference.rows[place] if known else row for row, known, place in rows]
 
 
-def _leaders(state: StudyState, others: Rivals, study: int) -> list[Leader]:
-    real = others.real[study]
-    rows, figures = map(state.domain.decode, others.decisions[study][real]), others.figures[study][real].tolist()
+def _forecasts(state: StudyState, its: Figures) -> list[Forecast]:
+    chances = [None] * (len(state.objectives) - its.met.shape[1]) + its.met[0].tolist()
+    numbers = zip(state.objectives, its.values[0].tolist(), its.means[0].tolist(), chances, strict=True)
     return [
-        Leader(row, n[0], (n[1], n[2]), n[3], n[4], _runs(state, row)) for row, n in zip(rows, figures, strict=True)
+        Forecast(*objective, value, tuple(interval), mean, tuple(mean_interval), chance)
+        for objective, (value, *interval), (mean, *mean_interval), chance in numbers
+    ]
+
+
+def _leaders(state: StudyState, decision: Row, its: Figures) -> list[Leader]:
+    rows = [decision, *map(state.domain.decode, its.decisions[its.real][1:])]
+    numbers = (each[its.real].tolist() for each in (its.values[:, 0], its.best, its.feasible))
+    return [
+        Leader(row, value, tuple(interval), best, feasible, _runs(state, row))
+        for row, (value, *interval), best, feasible in zip(rows, *numbers, strict=True)
     ]
 
 

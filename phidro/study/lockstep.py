@@ -122,7 +122,8 @@ class Group:
             errors, probes = first.noise.moves(ball.weights.shape[1]), first.noise.moves(torch.inf)
             errors, probes = errors.to(self.device), torch.cat([0 * probes[:1], probes]).to(self.device)
         task = Task(search, objectives, ball, cache(lambda radius: self.adversary(ball, radius)), errors, probes)
-        return task, Models(posteriors, self._failures(ball), observations[0].on_device.points)
+        failures = Failures.fit(self.labels(), self._failed, ball) if self._failed else None
+        return task, Models(posteriors, failures, observations[0].on_device.points)
 
     def adversary(self, ball: Balls, radius: float | None = None) -> Balls:
         """Return the method's sets for the studies' balls, at their radius or another."""
@@ -140,10 +141,16 @@ class Group:
         points, numbers = (
             np.stack(side) for side in zip(*(s.history.measured(name) for s in self.states), strict=True)
         )
-        outcome, refit_every = self.first.outcomes[name], self.first.refit_every
-        sign = -1 if outcome._is_cost else 1
+        outcome, marks = self.first.outcomes[name], [each for each in self.first.objectives if each.outcome == name]
         return self._observed(
-            name, points, numbers, sign=sign, deviation=outcome.noise, bounds=outcome._range, refit_every=refit_every
+            name,
+            points,
+            numbers,
+            sign=-1 if outcome._is_cost else 1,
+            deviation=outcome.noise,
+            bounds=outcome._range,
+            limits=tuple(each.number for each in marks if each.number is not None),
+            refit_every=self.first.refit_every,
         )
 
     def _observed(self, name: str | None, points: np.ndarray, numbers: np.ndarray, **options: Any) -> Observations:
@@ -151,12 +158,15 @@ class Group:
         tensors = torch.from_numpy(points), torch.from_numpy(numbers)
         return Observations(self.first.prior, *tensors, self.device, seeds, memories, **options)
 
-    def _failures(self, ball: Balls) -> Failures | None:
-        if not (count := self.first.history.states.count(FAILED)):
-            return None
-        points = np.stack([_worked_and_failed(state) for state in self.states])
+    def labels(self) -> Observations:
+        """Return 0 for each finished row, and then 1 for each failed one."""
+        points, count = np.stack([_worked_and_failed(state) for state in self.states]), self._failed
         labels = np.tile(np.arange(points.shape[1]) >= points.shape[1] - count, (len(points), 1)).astype(float)
-        return Failures.fit(self._observed(None, points, labels, bounds=(0.0, 1.0)), count, ball)
+        return self._observed(None, points, labels, bounds=(0.0, 1.0))
+
+    @property
+    def _failed(self) -> int:
+        return self.first.history.states.count(FAILED)
 
 
 def _worked_and_failed(state: StudyState) -> np.ndarray:

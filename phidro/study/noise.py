@@ -11,6 +11,7 @@ from phidro.space import Numeric, Row, Space
 from phidro.space.parameters import as_number
 
 _REACH = 4.0  # standard deviations
+_CELLS = 18  # pairs of a context and an error, for each of a study's n_contexts
 _FEW_CONTEXTS = 32  # beside more, the errors of one setting are a whole standard deviation apart, and not half
 
 
@@ -31,6 +32,11 @@ class InputNoise:
         if (k := len(shares)) > 1:
             normal, bounds = Normal(torch.zeros(k, dtype=torch.float64), 1.0), [[-_REACH] * k, [_REACH] * k]
             self._joint = PhiBall.from_distribution(normal, "chi2", 0, bounds, n_contexts=min(24 * k, 128))
+
+    def room(self, n_contexts: int) -> tuple[int, int]:
+        """Return how many contexts may stand for a distribution beside the errors, and the most that are kept whole."""
+        few = max(n_contexts // 4, 1)
+        return few, max(few, _CELLS * n_contexts // len(self.moves(torch.inf)))
 
     def widened(self, ball: AmbiguitySet) -> AmbiguitySet:
         """Return the same kind of ball on every pair of a context and an error."""

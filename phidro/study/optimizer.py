@@ -116,13 +116,14 @@ class Optimizer:
             )
         chosen, device = choose_context and bool(contexts), usable(device)
         noise = InputNoise(input_noise, decisions) if input_noise else None
+        n_contexts, most = noise.room(n_contexts) if noise else (n_contexts, math.inf)
         shared = search_space, space.parameters, outcomes, distance, chosen, input_noise, refit_every, device
         self._state = StudyState(
             history=History(decisions, space, list(outcomes), wanted_of(outcomes), chosen),
             outcomes=outcomes,
             objectives=objectives_of(outcomes),
             search_space=search_space,
-            reference=Reference(reference, space, max(n_contexts // (4 if input_noise else 1), 1), int(seed)),
+            reference=Reference(reference, space, n_contexts, int(seed), most),
             chooses_contexts=chosen,
             divergence=distance,
             rule=rule,
@@ -264,7 +265,7 @@ class Optimizer:
         *,
         fixed: Fixed = None,
     ) -> Sweep:
-        """Return the worst case of each decision at each radius, for the first goal.
+        """Return the ``value`` of each decision at each radius, for the first goal.
 
         Args:
             decisions: By default the leading ones: the recommended decision first, then those that win at other radii.
@@ -273,7 +274,7 @@ class Optimizer:
         """
 
         def swept(answers: Answers) -> Sweep:
-            recommender, at = answers.recommender, self._radii(120) if radii is None else radii
+            recommender, at = answers.recommender, self._radii(24) if radii is None else radii
             if decisions is None:
                 [rows] = answers.decoded(recommender.leaders(at[:: max(len(at) // 6, 1)]))
             else:

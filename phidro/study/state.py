@@ -82,6 +82,11 @@ class StudyState:
         numbers = self.history.encoded[:, self.history.width : -1]
         return tuple((numbers == numbers).sum(0).tolist())
 
+    def n_cells(self, contexts: Contexts) -> int:
+        """Return in how many pairs of a context and an error a decision is judged."""
+        count = len(contexts.ball.contexts)
+        return count * len(self.noise.moves(count)) if self.noise else count
+
     def holding(self, fixed: Mapping[str, Any] | None) -> Self:
         """Return the state once some parameters and contexts are fixed."""
         if fixed is None:
@@ -111,10 +116,8 @@ class StudyState:
         Of the levels that neither it nor a ``tried`` row has, only ``spare`` are added, if that is given. Unless all
         are to be ``listed``, none is added that the adversary could not reach.
         """
-        ended, space = self.history.ended, self.history.contexts
-        if self.known:
-            space = Space({name: kind for name, kind in space.parameters.items() if name not in self.known})
-        base, tried = self.reference.knowing(ended, self.known, space), tried or ended
+        ended, space = self.history.ended, self.reference.without(self.known)
+        base, tried = self.reference.after(ended, self.known), tried or ended
         reaches = isinstance(self.divergence, Transport) or self.divergence.reaches_zero_weights
         adds = listed or reaches or not self.parts.keeps_contexts
         names = [name for name, kind in space.parameters.items() if adds and isinstance(kind, Categorical)]

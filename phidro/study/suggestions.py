@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import compress
 from numbers import Integral
 from typing import NamedTuple
 
@@ -13,11 +14,13 @@ from phidro.policy.filling import Finished, Policy, Unfinished, fill_cells, fill
 from phidro.policy.space_filling import SpaceFilling, Tallies, sequences
 from phidro.seeding import derive_seed
 from phidro.space import Row
-from phidro.study.history import FAILED, History
+from phidro.study.history import FAILED
 from phidro.study.lockstep import Group, Member, in_lockstep
 from phidro.study.state import StudyState
+from phidro.surrogate.failures import Accidents
 
 MAX_BATCH = 500
+_Unfinished = dict[int, tuple[bool, str]]  # by position of a row: whether its context is unknown, and its state
 
 
 class ExhaustedError(ValueError):
@@ -36,46 +39,71 @@ class ExhaustedError(ValueError):
 class _Shape(NamedTuple):
     phase: str  # "initial", "random", "flat" or "guided"
     n_rows: int
-    unfinished: tuple[tuple[bool, str], ...]  # for each such row, whether its context is unknown, and its state
+    unfinished: tuple[tuple[bool, str], ...]
 
 
 def suggestions(states: Sequence[StudyState], n: int) -> list[list[Row] | Exception]:
     """Return n experiments for each study, or the error that it would raise alone."""
     if not (isinstance(n, Integral) and 1 <= n <= MAX_BATCH):
         raise ValueError(f"n must be a whole number from 1 to {MAX_BATCH}, got {n!r}.")
-    return in_lockstep(states, partial(_member, n=n), partial(_suggest, n=n))  # type: ignore[arg-type]
+    unfinished = dict(zip(states, map(_unfinished, states, _accidents(states)), strict=True))
+    members = partial(_member, n=n, unfinished=unfinished)
+    return in_lockstep(states, members, partial(_suggest, n=n, rows=unfinished))  # type: ignore[arg-type]
 
 
-def _member(state: StudyState, n: int) -> Member:
-    rows, chosen, contexts = state.history.rows, state.chooses_contexts, None
-    phase = (
-        "initial" if state.is_initial else "random" if not state.parts.policy else "flat" if state.is_flat else "guided"
-    )
+def _accidents(states: Sequence[StudyState]) -> list[list[int]]:
+    """Return the failed rows of each study that are put down to accidents, and so are as if they had not been run.
+
+    That matters where decisions are few and the world sets the contexts, since a failure there bars a whole decision.
+    """
+
+    def member(state: StudyState) -> Member:
+        return Member(state, None, state.seed, None, 4 * len(state.history.rows) ** 2)
+
+    def lost(group: Group) -> list[list[int]]:
+        flags = (Accidents.among(group.labels()).beyond[:, len(group.first.history.finished) :] == 0).tolist()
+        return [list(compress(s.history.positions(FAILED), its)) for s, its in zip(group.states, flags, strict=True)]
+
+    barring = [s for s in states if FAILED in s.history.states and s.domain.is_finite and not s.chooses_contexts]
+    guided = [state for state in barring if _phase(state) == "guided"]
+    found = dict(zip(guided, in_lockstep(guided, member, lost), strict=True))
+    return [rows if isinstance(rows := found.get(state), list) else [] for state in states]  # an error comes again
+
+
+def _phase(state: StudyState) -> str:
+    if state.is_initial:
+        return "initial"
+    return "random" if not state.parts.policy else "flat" if state.is_flat else "guided"
+
+
+def _member(state: StudyState, n: int, unfinished: Mapping[StudyState, _Unfinished]) -> Member:
+    rows, chosen, contexts, phase = state.history.rows, state.chooses_contexts, None, _phase(state)
     if chosen or phase in ("flat", "guided"):
         spare = (n if chosen else 1) if state.parts.levels_alike else None
         contexts = state.contexts(None, spare, rows, listed=False)
-    shape = _Shape(phase, len(rows), tuple(kind for kind, _ in _unfinished(state.history)))
-    cells = (len(contexts.ball.contexts) if contexts else 1) * (17 if state.noise else 1)
+    shape = _Shape(phase, len(rows), tuple(unfinished[state].values()))
+    cells = state.n_cells(contexts) if contexts else 1
     looking_ahead = 1024 * (min(cells, 512) + len(rows)) * chosen
     entries = len(state.counts) * (len(rows) + cells) * (len(rows) + min(cells, 2048)) + looking_ahead + 512 * n
     return Member(state, contexts, derive_seed(state.seed, len(rows)), shape, entries)
 
 
-def _unfinished(history: History) -> list[tuple[tuple[bool, str], int]]:
-    """Return the kind and the position of each row that lacks a number, those with a known context first."""
-    failed, kinds = history.positions(FAILED), []
+def _unfinished(state: StudyState, accidents: list[int]) -> _Unfinished:
+    """Return the kind of each row that lacks a number, those with a known context first."""
+    history, kinds = state.history, []
+    failed = sorted(set(history.positions(FAILED)) - set(accidents))
     worked = {tuple(map(row.get, history.planned)) for row in history.finished} if failed else set()
     for position in failed + history.positions("pending") + history.awaiting():
-        row, state = history.rows[position], FAILED if history.states[position] == FAILED else "pending"
-        again = state == FAILED and tuple(map(row.get, history.planned)) in worked
-        kinds.append(((not history.contexts.covers(row), "has also worked" if again else state), position))
-    return sorted(kinds)
+        row, kind = history.rows[position], FAILED if history.states[position] == FAILED else "pending"
+        again = kind == FAILED and tuple(map(row.get, history.planned)) in worked
+        kinds.append(((not history.contexts.covers(row), "has also worked" if again else kind), position))
+    return {position: kind for kind, position in sorted(kinds)}
 
 
-def _suggest(group: Group, n: int) -> list[list[Row] | Exception]:
+def _suggest(group: Group, n: int, rows: Mapping[StudyState, _Unfinished]) -> list[list[Row] | Exception]:
     first, shape, d_x = group.first, group.members[0].shape, group.first.prior.d_x
     assert isinstance(shape, _Shape)
-    lines = group.stack([s.history.encoded[[position for _, position in _unfinished(s.history)]] for s in group.states])
+    lines = group.stack([state.history.encoded[list(rows[state])] for state in group.states])
     in_state = [[i for i, (_, state) in enumerate(shape.unfinished) if state == each] for each in (FAILED, "pending")]
     placed = sum(not unknown for unknown, _ in shape.unfinished)
     unfinished = Unfinished(lines[..., :d_x], lines[..., d_x : first.history.width], placed, *in_state)
@@ -128,6 +156,7 @@ def _printable(context: Row, state: StudyState) -> Row:
     """Return a context to suggest. Values that the user did not write lose their needless digits."""
     if (tidy := state.history.contexts.tidy(context)) == context:
         return tidy
-    written = [] if isinstance(state.reference.setting, Distribution | Mapping) else state.reference.after([]).rows
+    given = state.reference.given
+    written = given.rows if given and not isinstance(state.reference.setting, Distribution | Mapping) else []
     exact = {pair for row in [*written, state.known] for pair in row.items()}
     return tidy | dict(pair for pair in context.items() if pair in exact)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Self
 
 import torch
@@ -22,7 +22,9 @@ from torch import Tensor
 from phidro.gp import ContextGP, FitError, Layout, Shifted, bind, fantasize
 from phidro.memory import require_memory
 from phidro.seeding import derive_seed, seeded
-from phidro.surrogate.base import Cells, Observations
+from phidro.surrogate.base import Cells, Ensemble, Observations, ensemble_size
+from phidro.surrogate.default import DefaultPosterior, DefaultSurrogate
+from phidro.surrogate.variants import variants
 
 _ATTEMPTS = 3
 
@@ -65,7 +67,7 @@ class BoTorchSurrogate:
 
 @dataclass(frozen=True, eq=False)
 class BoTorchPosterior:
-    """See ``Posterior``. Its one GP serves the search and the answer alike."""
+    """See ``Posterior``."""
 
     surrogate: BoTorchSurrogate
     observations: Observations
@@ -79,12 +81,7 @@ class BoTorchPosterior:
         return self._of_rows if self.imagined is None else self.imagined[0]
 
     def bind(self, cells: Cells) -> "OneStudy":
-        layout = Layout.of(self.observations.on_device.points[0, :, : self.observations.prior.d_x], cells.contexts[0])
-        if cells.errors is not None:
-            contexts, errors = layout.contexts, cells.errors
-            pairs = torch.cat([contexts.repeat_interleave(len(errors), 0), errors.repeat(len(contexts), 1)], -1)
-            layout = Shifted(pairs, layout.x_dims, layout.c_dims, layout.example, layout.x_dims)
-        return OneStudy(bind(self.model(), layout))
+        return OneStudy(bind(self.model(), self._layout(cells)))
 
     def condition(self, points: Tensor) -> Self:
         every = points[0] if self.imagined is None else torch.cat([self.imagined[1], points[0]])
@@ -95,8 +92,27 @@ class BoTorchPosterior:
             model = self._rebuilt(torch.cat([there.points[0], every]), torch.cat([there.targets[0], expected]))
         return replace(self, imagined=(model, every))
 
-    def ensemble(self, cells: Cells, alike: Sequence[list[int]] = ()) -> "OneStudy":
-        return self.bind(cells)
+    def ensemble(self, cells: Cells, alike: Sequence[list[int]] = ()) -> Ensemble:
+        layout = self._layout(cells)
+        members = [OneStudy(bind(model, layout)) for model in self._variants]
+        return _Members(self.bind(cells), members, cache(partial(self._default.ensemble, cells)))
+
+    def _layout(self, cells: Cells) -> Layout:
+        layout = Layout.of(self.observations.on_device.points[0, :, : self.observations.prior.d_x], cells.contexts[0])
+        if cells.errors is None:
+            return layout
+        contexts, errors = layout.contexts, cells.errors
+        pairs = torch.cat([contexts.repeat_interleave(len(errors), 0), errors.repeat(len(contexts), 1)], -1)
+        return Shifted(pairs, layout.x_dims, layout.c_dims, layout.example, layout.x_dims)
+
+    @cached_property
+    def _variants(self) -> list[Model]:
+        rows = self.observations.points.shape[1]
+        return variants(self._of_rows, ensemble_size(rows), derive_seed(self.observations.seeds[0], rows))
+
+    @cached_property
+    def _default(self) -> DefaultPosterior:
+        return DefaultSurrogate().fit(self.observations)
 
     @cached_property
     def _fitted(self) -> Model:
@@ -119,7 +135,9 @@ class BoTorchPosterior:
                     if attempt:
                         sample_all_priors(model)
                     self.surrogate.train(model)
-                    return model.eval()
+                    if not model.eval().posterior(points[:8]).rsample().isfinite().all():
+                        raise ModelFittingError("it predicts NaN or infinity")
+                    return model
                 except torch.OutOfMemoryError:
                     raise
                 except (ModelFittingError, RuntimeError) as error:
@@ -147,16 +165,12 @@ class BoTorchPosterior:
 
 
 class OneStudy:
-    """A ``ContextGP`` with a leading axis of length 1. It is its own ensemble."""
+    """A ``ContextGP`` with a leading axis of length 1."""
 
     batch_shape = (1,)
 
     def __init__(self, gp: ContextGP) -> None:
         self.gp, self.block_size, self.n_experiments = gp, gp.block_size, gp.n_experiments
-
-    @property
-    def guide(self) -> Self:
-        return self
 
     @property
     def unwarped(self) -> tuple[Self, Callable[[Tensor], Tensor]]:
@@ -184,5 +198,25 @@ class OneStudy:
     def shifts(self, x: Tensor, weights: Tensor, decisions: Tensor, contexts: Tensor) -> Tensor:
         return self.gp.shifts(x[0], weights[0], decisions[0], contexts[0])[None]
 
-    def sample(self, x: Tensor, normals: Tensor, shaken: bool = False) -> Tensor:
+    def sample(self, x: Tensor, normals: Tensor) -> Tensor:
         return self.gp.sample(x[0], normals[:, : len(self.gp.layout.contexts)].contiguous())[None]
+
+
+@dataclass(frozen=True, eq=False)
+class _Members:
+    """See ``Ensemble``. No hyperparameter makes up for a wrong model, so half the shaken samples are the default's."""
+
+    guide: OneStudy
+    members: list[OneStudy]
+    default: Callable[[], Ensemble]
+
+    def mean(self, x: Tensor) -> Tensor:
+        return torch.stack([member.mean(x) for member in self.members]).mean(0)
+
+    def sample(self, x: Tensor, normals: Tensor, shaken: bool = False) -> Tensor:
+        shares = zip(self.members, normals.chunk(len(self.members)), strict=True)
+        own = torch.cat([member.sample(x, its) for member, its in shares], 2)
+        if not shaken:
+            return own
+        half = len(normals) // 2
+        return torch.cat([own, own[:, :, ::2], self.default().sample(x, normals[:half], shaken=True)[:, :, half:]], 2)

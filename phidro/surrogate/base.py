@@ -21,6 +21,11 @@ MEMBERS = 8  # the most that an ensemble has
 _REMEMBERED = 4  # fits of one outcome: with and without the warp, on all the rows and on those of the last refit
 
 
+def ensemble_size(*sizes: int) -> int:
+    """Return how many members a study of so many rows and cells has. A large one leaves less open."""
+    return MEMBERS if max(sizes) <= 800 else MEMBERS // 2
+
+
 @dataclass(frozen=True, eq=False)
 class Observations:
     """The rows that have one outcome, encoded, on the CPU.
@@ -37,16 +42,27 @@ class Observations:
     sign: int = 1
     deviation: float | None = None  # of a measurement, if that is known
     bounds: tuple[float, float] = (-math.inf, math.inf)  # of the outcome's true value
+    limits: tuple[float, ...] = ()  # and any target
     refit_every: int = 1
 
     @cached_property
     def units(self) -> Tensor:
-        """The level and the scale, ``(2, S)``. Unlike BoTorch's ``Standardize``, they have no floor with a unit."""
+        """The level and the scale, ``(2, S)``. Unlike BoTorch's ``Standardize``, they have no floor with a unit.
+
+        An outcome that has been constant has no spread. Its scale is the first distance that the study does know, in
+        the outcome's own units: to its nearest limit, to an end of its range, of its noise, or to 0.
+        """
         first, mean = self.outcomes[:, 0], self.outcomes.mean(-1)
         constant = (self.outcomes == first[:, None]).all(-1)
         spread = self.outcomes.std(-1, correction=min(self.outcomes.shape[-1] - 1, 1))
-        size = first.abs().where(first != 0, 1.0)
-        return torch.stack([first.where(constant, mean), self.sign * size.where(constant, spread)])
+        if constant.any():
+            spread = spread.where(~constant, first.clone().apply_(self._known_distance))
+        return torch.stack([first.where(constant, mean), self.sign * spread])
+
+    def _known_distance(self, value: float) -> float:
+        to_limits, to_ends = (sorted(abs(each - value) for each in marks) for marks in (self.limits, self.bounds))
+        distances = [*to_limits, *to_ends, self.deviation or 0, abs(value), 1.0]
+        return next(each for each in distances if 0 < each < math.inf)
 
     @cached_property
     def targets(self) -> Tensor:
@@ -132,7 +148,7 @@ class Ensemble(Protocol):
         """Return the posterior mean, ``(S, B, n)``."""
 
     def sample(self, x: Tensor, normals: Tensor, shaken: bool = False) -> Tensor:
-        """Return ``(S, B, samples, n)``. The ``shaken`` ones allow for rows that fit badly too, but blur a peak."""
+        """Return ``(S, B, samples, n)``. With ``shaken``, as many follow that allow for rows that fit badly too."""
 
 
 class Posterior(Protocol):

@@ -14,7 +14,7 @@ from phidro.gp.batched import BatchedGP, BatchedRegression, bound
 from phidro.gp.warp import Warp
 from phidro.kernels import RBF
 from phidro.progress import stage
-from phidro.surrogate.base import MEMBERS, Cells, Observations
+from phidro.surrogate.base import Cells, Observations, ensemble_size
 from phidro.surrogate.ensemble import BoundMembers, Members
 from phidro.surrogate.fit import Fit, fit_smoothnesses, kernel_at, likelihoods, regression_of
 from phidro.surrogate.prior import SMOOTHNESSES, DefaultKernel, shared_prior
@@ -79,9 +79,8 @@ class DefaultPosterior:
         return replace(self, imagined=self.regression.condition(points))
 
     def ensemble(self, cells: Cells, alike: Sequence[list[int]] = ()) -> BoundMembers:
-        """Large studies, which leave less open, have fewer members."""
         n_cells = cells.contexts.shape[1] * (1 if cells.errors is None else len(cells.errors))
-        size = MEMBERS if max(self.observations.points.shape[1], n_cells) <= 800 else MEMBERS // 2
+        size = ensemble_size(self.observations.points.shape[1], n_cells)
         if size not in self._members:
             self._members[size] = Members.around(self._fit(self.observations), self.observations, self._warp, size)
         return self._members[size].bind(cells, alike)

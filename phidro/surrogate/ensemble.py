@@ -6,7 +6,7 @@ each study lie side by side along the leading axis of one batch of GPs.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple, Self
 
 import torch
@@ -62,18 +62,18 @@ class Members:
             observations, regression_of(observations, likeliest, warp), members, _both_ways(signs.sign()), unwarped
         )
 
-    @cached_property
-    def shaken_targets(self) -> Tensor:
-        """Each member moves the rows by a multiple of their misfit, up or down at random: a wild bootstrap.
+    @constant
+    def shake(self) -> Tensor:
+        """The change of alpha once each member has moved the rows by a multiple of their misfit: a wild bootstrap.
 
         A misfit is how far a row is from its leave-one-out prediction, beyond what the GP expects. The members then
         disagree where the noise is larger than elsewhere, or where no kernel fits, as at a cliff.
         """
-        misfit = _misfit(self.guide)[:, None]
+        misfit, regression = _misfit(self.guide)[:, None], self.regression
         if self.unwarped.any():
-            misfit = _misfit(self.regression).view(self.signs.shape).where(self.unwarped[..., None], misfit)
-        multiple = _MOVE_OF_CELLS if self.observations.prior.is_discrete else _MOVE
-        return self.regression.targets + (multiple * self.signs * misfit).flatten(0, 1)[..., None]
+            misfit = _misfit(regression).view(self.signs.shape).where(self.unwarped[..., None], misfit)
+        moves = (_MOVE_OF_CELLS if self.observations.prior.is_discrete else _MOVE) * self.signs * misfit
+        return regression.unwhiten(regression.whiten(moves.flatten(0, 1)[:, None]))
 
     def bind(self, cells: Cells, alike: Sequence[list[int]]) -> "BoundMembers":
         (size, rows), errors = self.signs.shape[1:], cells.errors
@@ -97,16 +97,13 @@ class BoundMembers:
     def sample(self, x: Tensor, normals: Tensor, shaken: bool = False) -> Tensor:
         """The members take equal shares of the normals, in turn."""
         shares = normals.unflatten(0, (self._size, -1)).repeat(len(x), 1, 1)
-        samples = (self._shaken if shaken else self.gps).sample(repeat(x, self._size), shares)
-        return samples.unflatten(0, (len(x), -1)).transpose(1, 2).flatten(2, 3)
+        samples = self.gps.sample(repeat(x, self._size), shares, self.members.shake if shaken else None)
+        by_member = samples.unflatten(2, (1 + shaken, -1)).unflatten(0, (len(x), -1))
+        return by_member.movedim(1, 3).flatten(2, 4)
 
     @property
     def _size(self) -> int:
         return self.members.signs.shape[1]
-
-    @constant
-    def _shaken(self) -> BatchedGP:
-        return self.gps.with_targets(self.members.shaken_targets)
 
 
 class _Drawn(NamedTuple):
@@ -123,20 +120,27 @@ def _by_evidence(fit: Fit, n: int) -> Fit:
 
 
 def _draw(likelihood: Likelihood, normals: Tensor, *fields: Tensor) -> _Drawn:
-    """Return a pair of z around each fit. Each column of levels keeps its own deviation.
-
-    The posterior can fall far more steeply on one side than a normal does. There the move is shortened.
-    """
+    """Return a pair of z around each fit. Each column of levels keeps its own deviation."""
     centres, shared = Fit(*fields), normals.shape[-1]
-    root = torch.linalg.cholesky_ex(centres.curvature[..., :shared, :shared]).L
-    moves = torch.linalg.solve_triangular(root.mT, normals[..., None], upper=True)[..., 0]
-    moves = _both_ways(torch.nn.functional.pad(moves, (0, centres.z.shape[-1] - shared)))
-    allowed = normals.square().sum(-1) / 2
-    z, smoothness, least, allowed = (_twice(each) for each in (centres.z, centres.smoothness, centres.loss, allowed))
+    moves = torch.nn.functional.pad(
+        laplace_moves(centres.curvature[..., :shared, :shared], normals), (0, centres.z.shape[-1] - shared)
+    )
+    z, smoothness, least = (_twice(each) for each in (centres.z, centres.smoothness, centres.loss))
     repeated = likelihood.map(lambda each: repeat(each, z.shape[1]))
     rise = repeated.loss((z + moves).clamp(-LIMIT, LIMIT).flatten(0, 1), smoothness.flatten()).view_as(least) - least
-    shares = (allowed / rise.maximum(allowed)).sqrt()  # enough wherever the loss rises at least like a square
-    return _Drawn(torch.addcmul(z, shares[..., None], moves).clamp(-LIMIT, LIMIT), smoothness)
+    return _Drawn((z + shortened(moves, rise, _twice(normals))).clamp(-LIMIT, LIMIT), smoothness)
+
+
+def laplace_moves(curvature: Tensor, normals: Tensor) -> Tensor:
+    """Return a pair of opposite moves for each of some standard normal vectors, ``(S, n, k)``."""
+    root = torch.linalg.cholesky_ex(curvature).L
+    return _both_ways(torch.linalg.solve_triangular(root.mT, normals[..., None], upper=True)[..., 0])
+
+
+def shortened(moves: Tensor, rise: Tensor, normals: Tensor) -> Tensor:
+    """The posterior can fall far more steeply on one side than a normal does. There the move is shortened."""
+    allowed = normals.square().sum(-1) / 2
+    return moves * (allowed / rise.maximum(allowed)).sqrt()[..., None]  # enough if the loss rises like a square
 
 
 def _redraw(likelihood: Likelihood, normals: Tensor, z: Tensor, smoothness: Tensor) -> _Drawn:
@@ -188,10 +192,10 @@ class _LeastOfAlike(BatchedGP):
         own = total((each.diagonal(dim1=1, dim2=2)[:, None] @ places)[:, 0] for places, each, _ in self._groups)
         return super()._own_variance - own
 
-    def _latent_samples(self, x: Tensor, normals: Tensor) -> Tensor:
+    def _latent_samples(self, in_x: list[Tensor], normals: Tensor) -> Tensor:
         if (n_samples := normals.shape[-2]) not in self._least:
             self._least[n_samples] = total(self._draw_least(*group, n_samples) for group in self._groups)
-        return super()._latent_samples(x, normals) + self._least[n_samples][:, None]
+        return super()._latent_samples(in_x, normals) + self._least[n_samples][:, None]
 
     def _draw_least(self, places: Tensor, own: Tensor, count: int, n_samples: int) -> Tensor:
         """Return the least of the levels' own parts, ``(G, samples, n)``. They come from a pool, which is quicker."""

@@ -1,31 +1,69 @@
-"""The chance that an experiment fails, as a function of the decision and the context."""
+"""The chance that an experiment fails: a rate of accidents, and what the decision and the context add to it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from phidro.ambiguity import Balls
-from phidro.batches import flagged_last
-from phidro.gp.batched import BatchedGP
+from phidro.batches import best, best_first, flagged_last, folded, take
+from phidro.gp.batched import BatchedGP, BatchedRegression
 from phidro.space import Score
-from phidro.surrogate.base import Cells, Observations
+from phidro.surrogate.base import Observations
 from phidro.surrogate.default import DefaultPosterior
+from phidro.surrogate.prior import shared_prior
 
-_LIKELY = 0.25  # a greater risk is recommended only if no decision is safer
+_LIKELY = 0.25  # a decision that is riskier by more than this than one that worked is not recommended
+_LUCK = 2.5  # standard errors by which the share of failures may differ from its rate through luck alone
+
+
+class Accidents(NamedTuple):
+    """The failures that have nothing to do with the conditions, beside a Matérn 1/2 GP of 1 for each failed row.
+
+    Between the last decision that worked and the first that failed, the mean of that GP rises in a line, as does the
+    chance of being past an edge that could lie anywhere between them.
+    """
+
+    regression: BatchedRegression
+    rate: Tensor  # (S, 1)
+    beyond: Tensor  # (S, N), the share of each row's difference from that rate that luck does not explain
+
+    @classmethod
+    def among(cls, labels: Observations) -> Self:
+        """``labels`` are 1 for each experiment that failed and 0 for each that worked."""
+        labels = replace(labels, prior=shared_prior(labels.prior.inputs, of_chance=True))
+        regression, targets = DefaultPosterior(labels, (0.5,), warped=False).regression, labels.on_device.targets
+        failed = labels.in_units(targets)
+        rate = _rate_of_safest(take(failed, best_first(regression.leave_one_out()[0] - targets)))
+        # A GP that passed through every row would see each failure alone, and luck could explain any one of them.
+        noise = regression.noise.maximum((rate * (1 - rate) / labels.on_device.scale[:, None] ** 2)[..., None])
+        regression = BatchedRegression.of(regression.kernel, regression.points, regression.targets, noise, None)
+        smoother = regression.smoother()
+        excess = (smoother @ (failed - rate)[..., None])[..., 0]
+        by_luck = _LUCK**2 * rate * (1 - rate) * smoother.square().sum(-1)
+        return cls(regression, rate, (1 - by_luck / excess.square().clamp(min=1e-300)).clamp(min=0))
+
+
+def _rate_of_safest(failed: Tensor) -> Tensor:
+    """Return the share of failures among the first rows, which the other rows take for the safest.
+
+    Accidents strike there as anywhere. It takes as many rows as give the lowest upper bound on their rate. One of their
+    failures is not counted, since it may be the first sign of an edge.
+    """
+    failures, counts = failed.cumsum(-1), torch.ones_like(failed).cumsum(-1)
+    share = (failures + 2) / (counts + 4)  # as in Agresti and Coull's interval
+    last = best(-share - _LUCK * (share * (1 - share) / counts).sqrt())
+    return (take(failures, last) - 1).clamp(min=0) / (last + 1)
 
 
 @dataclass(frozen=True)
 class Failures:
-    """A Matérn 1/2 GP of 1 for each experiment that failed and 0 for each that worked.
-
-    Between the last decision that worked and the first that failed, its mean rises in a line, as does the chance of
-    being past an edge that could lie anywhere between them. Failures that follow no pattern become its noise.
-    """
+    """The rate of accidents, plus a GP of the differences from it that luck does not explain."""
 
     labels: Observations
+    rate: Tensor  # (S, 1)
     gp: BatchedGP
     ball: Balls
     worked: Tensor  # (S, k, d_x), the latest decisions that did
@@ -34,12 +72,15 @@ class Failures:
     @classmethod
     def fit(cls, labels: Observations, count: int, ball: Balls) -> Self:
         """``labels`` has the rows that worked, and then ``count`` that failed."""
-        gp = DefaultPosterior(labels, smoothnesses=(0.5,), warped=False).bind(Cells(ball.contexts))
-        return cls(labels, gp, ball, labels.on_device.points[:, :-count, : labels.prior.d_x][:, -256:], count)
+        there, (regression, rate, beyond) = labels.on_device, Accidents.among(labels)
+        differences = beyond * (labels.in_units(there.targets) - rate)
+        gp = BatchedGP(replace(regression, targets=differences[..., None]), ball.contexts)
+        return cls(labels, rate, gp, ball, there.points[:, :-count, : labels.prior.d_x][:, -256:], count)
 
     def by_context(self, x: Tensor) -> Tensor:
         """Return the chance of failing in each context: ``(S, B, d_x)`` gives ``(S, B, n)``."""
-        return self.labels.in_units(self.gp.mean(x))
+        chances = self.rate[..., None] + self.gp.mean(folded(x, len(self.rate)))
+        return chances.clamp(0, 1).view(*x.shape[:2], -1)
 
     def risk(self, x: Tensor) -> Tensor:
         """Return the chance of failing under the distribution of contexts that makes it greatest, ``(S, B)``."""
@@ -74,7 +115,7 @@ class Failures:
                 variance = self.gp.variance_of_average(x, self.ball.weights[:, None].expand(-1, x.shape[1], -1))
                 risk = risk - scale * variance.clamp(min=1e-12).sqrt() - 0.5 / (1 + self.count)
             else:
-                barrier = 100 * (risk - least.clamp(min=_LIKELY)).clamp(min=0)
+                barrier = 100 * (risk - least - _LIKELY).clamp(min=0)
             risk = ((risk - least) / (1 - least).clamp(min=1e-6)).clamp(0, 1)
             if exploring:  # a small risk is worth taking, to find the edge
                 risk = risk**4 / (risk**4 + (1 - risk) ** 4)

@@ -30,6 +30,8 @@ SMOOTHNESSES = (2.5, RBF, 1.5, 0.5)  # a smoothness is a position among these
 # known far more precisely than cells.
 _REAL_PRIORS = [*[(-1.0, 1.5)] * 3, (-3.5, 2.0), (1.5, 2.0), (-3.0, 2.0), (-3.0, 2.0)]
 _DISCRETE_PRIORS = [*[(-1.0, 1.0)] * 3, (-2.5, 1.0), *_REAL_PRIORS[4:]]
+# Whether a run fails is a toss of a coin, so more of it is noise, and a lone failure is seldom the fault of its cell.
+_CHANCE_PRIORS = [*[(-2.0, 1.5)] * 3, (-1.0, 2.0), (-1.5, 2.0), *_REAL_PRIORS[5:]]
 _OWN_SHARE = 0.3  # of the squared distance between two levels with descriptors, before any data
 _DESCRIBED_NOVELTY = 0.03  # of the distance of untested levels as a group; descriptors say most of how they differ
 _TIP = 1e-9  # is added to r², so that no rounding of it shows at the sharp tip of a rough kernel
@@ -75,11 +77,11 @@ class Hyperparameters(NamedTuple):
 class GPPrior:
     """z has seven general entries, then one for the length of each input, and then one for each column of levels.
 
-    A ``blind`` prior takes the effect of the contexts for noise.
+    A ``blind`` prior takes the effect of the contexts for noise. One ``of_chance`` is for whether runs fail.
     """
 
-    def __init__(self, inputs: tuple[Input, ...], blind: bool = False) -> None:
-        self.inputs, self.blind = inputs, blind
+    def __init__(self, inputs: tuple[Input, ...], blind: bool = False, of_chance: bool = False) -> None:
+        self.inputs, self.blind, self.of_chance = inputs, blind, of_chance
         self.is_discrete = not blind and all(each.kind != "real" for each in inputs)
         self.has_numbers = any(each.is_numeric for each in inputs)
         owners = [each for each in inputs for _ in each.columns]
@@ -133,7 +135,7 @@ class GPPrior:
 
     def _logarithms(self, owners: list[Input]) -> tuple[np.ndarray, np.ndarray]:
         """Return the centre and the loadings that give a, b, c, the residual, the odds, the warp and the scales."""
-        general = np.array(_DISCRETE_PRIORS if self.is_discrete else _REAL_PRIORS)
+        general = np.array(_CHANCE_PRIORS if self.of_chance else _DISCRETE_PRIORS if self.is_discrete else _REAL_PRIORS)
         n, own = sum(each.kind != "descriptors" for each in self.inputs), self.n_shared
         centre = np.zeros(8 + len(owners))
         loadings = np.zeros((self.n_shared + sum(not each.is_numeric for each in owners), len(centre)))
