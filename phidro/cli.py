@@ -17,6 +17,8 @@ from rich.console import Console
 from rich.live import Live
 from rich.table import Table
 
+from phidro import __version__
+
 if TYPE_CHECKING:
     import pandas as pd
 
@@ -25,9 +27,7 @@ if TYPE_CHECKING:
     from phidro.study import Optimizer
 
 StudyPath = Annotated[Path, typer.Argument(metavar="STUDY.yaml", help="The study's settings.")]
-DataPath = Annotated[
-    Path, typer.Argument(metavar="DATA", help="Its experiments, as CSV or .xlsx. The file is only read.")
-]
+DataPath = Annotated[Path, typer.Argument(metavar="DATA", help="Its experiments, as CSV or .xlsx.")]
 Fixes = Annotated[
     list[str] | None, typer.Option("--fix", metavar="NAME=VALUE", help="Hold a parameter, or give a known context.")
 ]
@@ -36,7 +36,11 @@ _PATIENCE = 3.0  # seconds before progress is shown
 
 class _Command(typer.Typer):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Write UTF-8 to files and pipes on every system. Windows' default has no Δ or φ."""
+        """Write UTF-8 to files and pipes on every system, since Windows' default has no φ, and miss no failed write."""
+        if sys.stdout is None:
+            sys.exit("Error: standard output is closed.")
+        if isinstance(getattr(sys.stdout, "buffer", None), io.RawIOBase):  # unbuffered, a short write goes unnoticed
+            sys.stdout = open(sys.stdout.fileno(), "w", buffering=1, closefd=False)  # noqa: SIM115
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):
                 stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
@@ -58,23 +62,44 @@ class Device(StrEnum):
     cuda = "cuda"
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"phidro {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def suggest(
     study_file: StudyPath,
     data: DataPath,
     n: Annotated[int, typer.Option("-n", min=1, help="How many experiments.")] = 1,
     fix: Fixes = None,
+    append: Annotated[bool, typer.Option("--append", help="Also add them to the data file: all, or none.")] = False,
 ) -> None:
     """Print the next experiments as CSV. In the data file they are pending until their outcomes are filled in."""
+    from phidro.campaign.appending import append_rows
     from phidro.campaign.grids import is_workbook
 
     with _plain_errors():
-        if (appending := _is_standard_output(data)) and is_workbook(data):
-            raise ValueError(f"CSV rows cannot be appended to {data}; print them, and paste them into it.")
+        if (redirected := _is_standard_output(data)) and is_workbook(data):
+            raise ValueError(f"CSV rows cannot be sent to the workbook {data}; use --append.")
         study, optimizer, sheet = _read(study_file, data, may_be_new=True)
         with _progress_shown():
             rows = optimizer.ask(n, study._fixed(fix or []))
-        typer.echo(sheet.format(rows, appending).encode(), nl=False)
+        if not redirected:  # first, so that no row is added by a command that fails
+            typer.echo(sheet.format(rows).encode(), nl=False)
+        if append or redirected:
+            append_rows(data, sheet, rows, sys.stdout.fileno() if redirected else None)
+            typer.echo(f"{data}: added {len(rows)} pending.", err=True)
 
 
 @app.command()
@@ -208,7 +233,8 @@ def _read(study_file: Path, data: Path, may_be_new: bool) -> tuple["Study", "Opt
     from phidro.campaign.summary import what_was_read
 
     study, new = Study.load(study_file), may_be_new and not data.exists()
-    sheet, optimizer = Sheet.empty(study.columns) if new else Sheet.read(data, study.columns), study.optimizer()
+    sheet = Sheet.empty(study.columns, study.sheets) if new else Sheet.read(data, study.columns, study.sheets)
+    optimizer = study.optimizer()
     optimizer.tell(sheet.rows)
     for line in ["it does not exist, so this is a new study."] if new else what_was_read(optimizer, sheet):
         typer.echo(f"{data}: {line}", err=True)

@@ -1,6 +1,8 @@
 """Reading a user's YAML file into a validated record."""
 
 import difflib
+import heapq
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -31,7 +33,7 @@ class Document(BaseModel):
             if path.stat().st_size > _MAX_BYTES:
                 raise ValueError(f"{path} is larger than {_MAX_BYTES:,} bytes, the limit for a settings file.")
             text = path.read_text(encoding="utf-8-sig").replace("\xa0", " ")  # as pasted from a web page
-            data = yaml.load(text, _TextLoader)
+            data = _parsed(text)
             if not isinstance(data, dict):
                 raise ValueError(f"{path} must hold 'key: value' lines.")
         except UnicodeDecodeError:
@@ -64,13 +66,43 @@ def hint(word: str, choices: list[str]) -> str:
 
 
 def nearest(word: str, choices: list[str]) -> str:
-    """Return the choice that is spelt most like the word."""
-    lowered = {choice.lower(): choice for choice in choices}
-    return lowered[difflib.get_close_matches(str(word).lower(), lowered, n=1, cutoff=0)[0]]
+    """Return the choice that is spelt most like the word, among the ten that have most of its letters."""
+    word, lowered = str(word).lower()[:200], {choice.lower(): choice for choice in choices}
+    alike = heapq.nlargest(10, lowered, key=lambda choice: difflib.SequenceMatcher(a=choice, b=word).quick_ratio())
+    return lowered[difflib.get_close_matches(word, alike, n=1, cutoff=0)[0]]
 
 
-class _TextLoader(yaml.BaseLoader):
-    """Builds no objects and leaves every scalar as text, so that `no`, `007` and `1e-3` mean what their key says."""
+def _parsed(text: str) -> Any:
+    """LibYAML is several times as quick, but refuses some valid forms such as ``{cost:}``, and explains less."""
+    if yaml.__with_libyaml__:
+        with suppress(yaml.scanner.ScannerError, yaml.parser.ParserError, yaml.reader.ReaderError):
+            return _TextLoader(yaml.CBaseLoader(text), len(text)).get_single_data()
+    return _TextLoader(yaml.BaseLoader(text), len(text)).get_single_data()
+
+
+class _TextLoader(yaml.composer.Composer, yaml.constructor.BaseConstructor, yaml.resolver.BaseResolver):
+    """Builds no objects and leaves every scalar as text, so that `no`, `007` and `1e-3` mean what their key says.
+
+    ``size`` is the length that the file would have if its aliases so far were written out.
+    """
+
+    def __init__(self, parser: Any, size: int) -> None:
+        for base in _TextLoader.__bases__:
+            base.__init__(self)  # type: ignore[misc]
+        self.check_event, self.peek_event, self.get_event = parser.check_event, parser.peek_event, parser.get_event
+        self.size, self.sizes = size, dict[str, int]()
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event, before = self.peek_event(), self.size
+        node: Any = super().compose_node(parent, index)
+        if isinstance(event, yaml.AliasEvent):
+            self.size += self.sizes.get(str(event.anchor), 0)
+        elif event.anchor:
+            self.sizes[event.anchor] = node.end_mark.index - node.start_mark.index + self.size - before
+        if self.size > _MAX_BYTES:
+            problem = f"with its aliases written out, the file is larger than {_MAX_BYTES:,} bytes, the limit"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
         seen = set()

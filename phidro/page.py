@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from phidro import __version__, plots
 from phidro.campaign.advice import Advice
+from phidro.campaign.appending import replace_file
 from phidro.campaign.summary import sections, what_was_read
 from phidro.progress import stage
 
@@ -24,7 +25,7 @@ def write_files(advice: Advice, plot: Path | None, page: Path | None, source: st
         contents[page] = _html(advice, overview, source).encode(errors="replace")
     for path, content in contents.items():
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
+        replace_file(path, content)
 
 
 def _html(advice: Advice, overview: Figure, source: str) -> str:

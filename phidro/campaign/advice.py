@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-from phidro.campaign.sheet import Sheet
+from phidro.campaign.sheet import RowName, Sheet
 from phidro.policy.filling import APART
 from phidro.progress import counted
 from phidro.space import Categorical, Row
@@ -22,7 +22,7 @@ _CHECKED_ALONE = 5  # suspect rows; each takes a search of its own
 class Suspicion:
     """Some rows of the file that look mistyped, and the choice without them."""
 
-    rows: list[int]
+    rows: list[RowName]
     reasons: list[str]
     changes_choice: bool | None  # None if that was not tried
     otherwise: Row | None

@@ -1,17 +1,41 @@
 """The columns of a study's data file, and what their cells mean."""
 
+import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
+from statistics import median
 from typing import Any, NamedTuple
 
 from phidro.campaign import spelling
 from phidro.campaign.grids import NOT_UTF_8, is_undecoded
 from phidro.documents import nearest
 from phidro.space import Row
-from phidro.space.parameters import Categorical, Parameter, as_number
+from phidro.space.parameters import Categorical, Numeric, Parameter, as_number
 from phidro.study.history import FAILED
+from phidro.study.outcomes import Outcome
+
+Record = dict[str, str]  # a row's cells in the study's columns
+
+
+class Mistake(NamedTuple):
+    """What is wrong with a row, or with its cell in a column."""
+
+    cause: str | ValueError
+    column: str | None = None
+
+    def __str__(self) -> str:
+        return f", column {self.column!r}: {self.cause}" if self.column else f": {self.cause}"
+
+
+class _UnknownLevel(ValueError):
+    """Finding the nearest level is slow, so it waits until the message is shown."""
+
+    def __str__(self) -> str:
+        text, levels = self.args
+        return f"{text!r} is not a level of the study; the nearest is {nearest(text, levels)!r}"
 
 
 class Mark(NamedTuple):
@@ -37,6 +61,12 @@ class Columns:
     controls: Collection[str] = ()  # the columns in which an empty cell means that the row is skipped
     labels: Sequence[str] = ()  # columns of free text
     unwanted: Collection[str] = ()  # the outcomes without a goal or a limit, which do not finish a row
+    expected: Mapping[str, Outcome] = field(default_factory=dict)  # what the study says of its outcomes
+
+    @property
+    def are_experiments(self) -> bool:
+        """Whether the table is a study's data, and not its candidates, descriptors or past contexts."""
+        return bool(self.parameters and self.outcomes)
 
     @cached_property
     def kinds(self) -> dict[str, Parameter | None]:
@@ -49,21 +79,27 @@ class Columns:
     def found_in(self, cells: Sequence[str]) -> dict[str, list[int]]:
         """Return, for each name that a row has, where it stands. An exact spelling beats another letter case."""
         found: dict[str, list[int]] = {}
-        for place, cell in enumerate(cells):
-            meant = self._names.meanings(cell)
-            if len(meant) == 1 and (cell == meant[0] or meant[0] not in cells):
+        for place in compress(range(len(cells)), cells):
+            meant = self._names.meanings(cells[place])
+            if len(meant) == 1 and (cells[place] == meant[0] or meant[0] not in cells):
                 found.setdefault(meant[0], []).append(place)
         return found
+
+    def echoed_in(self, cells: Sequence[str]) -> set[str]:
+        """Return the names that a row has, alone or with more words, as in 'Final yield (%)'."""
+        line = "|".join(map(_phrase, filter(None, cells)))
+        return {name for name, phrase in self._phrases.items() if phrase in line}
 
     def skips(self, record: Mapping[str, str]) -> bool:
         """Return whether a row is a control. The contexts of a row without a result are empty for another reason."""
         return any(not record[name] for name in self.controls if name in self.parameters or self._has_result(record))
 
-    def experiment(self, number: int, record: Mapping[str, str], marks: Mapping[str, Mark], errors: list) -> Row:
-        """Return a row's cells, by name, as ``Optimizer.tell`` takes them. Its mistakes are added to ``errors``."""
+    def experiment(self, record: Record, marks: Mapping[str, Mark]) -> tuple[Row, list[Mistake]]:
+        """Return a row's cells, by name, as ``Optimizer.tell`` takes them, and its mistakes."""
         row: Row = dict.fromkeys(self.outcomes)
+        mistakes, has_result = [], self._has_result(record)
         for name in self.kinds:
-            needed = name not in self.outcomes and (name not in self.contexts or self._has_result(record))
+            needed = name not in self.outcomes and (name not in self.contexts or has_result)
             try:
                 if record[name]:
                     row[name] = self.value(name, record[name], marks[name])
@@ -79,28 +115,32 @@ class Columns:
                         f"the cell is empty, but {whose}; if that is meant, set blank or skip_blank in the study"
                     )
             except ValueError as error:
-                errors.append((number, f", column {name!r}: {error}"))
-        return row
+                mistakes.append(Mistake(error, name))
+        return row, mistakes
 
-    def mixed_percentages(self, records: Mapping[int, Mapping[str, str]], rows: list[Row]) -> Iterator[tuple[int, str]]:
-        """Name a column's cells without a percent sign if they all look like fractions among its percentages."""
+    def doubtful_percentages(self, records: Sequence[Record], rows: Sequence[Row]) -> Iterator[tuple[int, Mistake]]:
+        """Name, by position, fractions among percentages, and percentages where the study speaks of fractions."""
         for name in self.numeric:
-            cells = [(n, r[name], row.get(name)) for (n, r), row in zip(records.items(), rows, strict=True)]
-            numbers = [
-                (number, text, abs(value))
-                for number, text, value in cells
-                if text and isinstance(value, float | int) and value
-            ]
-            plain = [each for each in numbers if not each[1].endswith("%")]
-            if plain and all(size <= 1 for _, _, size in plain) and any(size > 1 for _, _, size in numbers):
-                for number, text, _ in plain:
-                    yield number, f", column {name!r}: {text!r} is ambiguous among percentages; give it a % sign too"
+            sizes = {i: abs(row[name]) for i, row in enumerate(rows) if row.get(name, 0) not in (0, None, FAILED)}
+            if not (signed := {i: size for i, size in sizes.items() if records[i][name].endswith("%")}):
+                continue
+            plain = {i: size for i, size in sizes.items() if records[i][name] and i not in signed}
+            if plain and max(plain.values()) <= 1 < max(signed.values()):
+                for i in plain:
+                    yield i, Mistake(f"{records[i][name]!r} is ambiguous among percentages; give it a % sign too", name)
+            elif self._ceiling(name) < median(signed.values()) <= 100 * self._ceiling(name):
+                i = max(signed, key=signed.__getitem__)
+                cause = (
+                    f"{records[i][name]!r} counts as {rows[i][name]:g}, but the study's numbers for this column look "
+                    "like fractions; give them in percent, with low and high, or show the column as plain numbers"
+                )
+                yield i, Mistake(cause, name)
 
-    def written(self, name: str, value: Any, decimal: str) -> str:
+    def written(self, name: str, value: Any, decimal: str, percent: bool) -> str:
         """Return the cell for a value."""
         if name in self._levels:
             return self._levels[name].written(value, decimal)
-        return value if isinstance(value, str) else spelling.write_number(value, decimal)
+        return value if isinstance(value, str) else spelling.write_number(value, decimal) + "%" * percent
 
     def value(self, name: str, text: str, mark: Mark) -> Any:
         """Return what a cell that is not empty stands for."""
@@ -129,9 +169,26 @@ class Columns:
 
     def could_be_a_result(self, cells: Sequence[str]) -> bool:
         """Return whether the cells, in any order, have a level of each category and enough numbers."""
+        cells = list(filter(None, cells))
         numbers = sum(bool(spelling.readings(cell)) for cell in cells)
         levels = all(any(map(levels.meanings, cells)) for levels in self._levels.values())
         return levels and numbers >= len(self.numeric)
+
+    def fits(self, record: Record) -> bool:
+        """Return whether a row is a valid result, with its parameters and contexts in their ranges."""
+        if not (all(record[name] for name in self.parameters) and self._has_result(record)):
+            return False
+        row, mistakes = self.experiment(record, {name: Mark.typed(cell) for name, cell in record.items()})
+        ranges = {name: kind for name, kind in self.kinds.items() if isinstance(kind, Numeric)}
+        return not mistakes and all(kind.low <= row[name] <= kind.high for name, kind in ranges.items())
+
+    def _ceiling(self, name: str) -> float:
+        """Return a size well above the study's numbers for a column. A limit says less of that than a range does."""
+        stated: Any = self.kinds[name] or self.expected.get(name, Outcome())
+        if isinstance(stated, Numeric) or stated.high is not None:
+            return 2 * max(abs(stated.low or 0), abs(stated.high))
+        limit = max(abs(number or 0) for number in (stated.target, stated.at_least, stated.at_most))
+        return 10 * limit if 0 < limit <= 1 else math.inf
 
     def _has_result(self, record: Mapping[str, str]) -> bool:
         return any(spelling.readings(record[name]) for name in self.outcomes if name not in self.unwanted)
@@ -144,8 +201,7 @@ class Columns:
         if len(meant) > 1:
             raise ValueError(f"{text!r} could be {' or '.join(map(repr, meant))}; spell it as the study does")
         if not meant:
-            text = spelling.shorten(text)
-            raise ValueError(f"{text!r} is not a level of the study; the nearest is {nearest(text, levels.words)!r}")
+            raise _UnknownLevel(spelling.shorten(text), levels.words)
         return meant[0]
 
     @cached_property
@@ -153,6 +209,15 @@ class Columns:
         return spelling.Vocabulary(self.kinds)
 
     @cached_property
+    def _phrases(self) -> dict[str, str]:
+        return {name: _phrase(name) for name in self.kinds}
+
+    @cached_property
     def _levels(self) -> dict[str, spelling.Vocabulary]:
         categorical = {name: kind for name, kind in self.kinds.items() if isinstance(kind, Categorical)}
         return {name: spelling.Vocabulary(map(str, kind.levels)) for name, kind in categorical.items()}
+
+
+def _phrase(text: str) -> str:
+    """Return the words of a text, each between spaces."""
+    return re.sub(r"[\W_]+", " ", f" {text.casefold()} ")

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from functools import lru_cache
 
 _NUMBER = r"[+-]?(?=\{mark}?\d)(\d*|[1-9]\d{{0,2}}([{groups} '\u2019]\d{{3}})+)(\{mark}\d*)?([eE][+-]?\d+)?"
 _NUMBERS = {mark: re.compile(_NUMBER.format(mark=mark, groups=groups), re.ASCII) for mark, groups in (".,", ",.")}
@@ -15,11 +16,24 @@ class Exact(str):
     """A number that a workbook holds as one. Its point says nothing about how the other cells were typed."""
 
 
+class Doubtful(str):
+    """A workbook's cell that may not mean what it holds. It is a mistake wherever a study would use it."""
+
+    cause: str
+
+    @classmethod
+    def because(cls, text: str, cause: str) -> "Doubtful":
+        cell = cls(text)
+        cell.cause = cause
+        return cell
+
+
 def tidy(text: str) -> str:
     """Return the text without stray spaces or invisible marks, and with one encoding of each accent."""
-    return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
+    return " ".join((text if text.isascii() else unicodedata.normalize("NFC", text).translate(_INVISIBLE)).split())
 
 
+@lru_cache(maxsize=4096)
 def plain_text(text: str) -> str:
     """Return a tidy name or level, or refuse one that a spreadsheet or a terminal would act on."""
     if not (text := tidy(text)):
@@ -57,11 +71,13 @@ class Vocabulary:
         return text if self.meanings(text) == [word] else word
 
 
+@lru_cache(maxsize=4096)
 def _loosely(text: str) -> str | float:
     """A spreadsheet may save the level 1.0 as 1 or 1,0. The level 007 is no number."""
     return float(text.replace(",", ".")) if _PLAIN_DECIMAL.fullmatch(text) and len(text) < 16 else text.casefold()
 
 
+@lru_cache(maxsize=4096)
 def readings(text: str) -> dict[str, float]:
     """Return the number that the text is under each decimal mark for which it is one. 85% is 85."""
     text = text.replace("\u2212", "-").removesuffix("%").rstrip()

@@ -164,6 +164,7 @@ class Study(Document):
     input_noise: dict[Text, float] = Field(default={}, max_length=_MAX_NAMES)
     n_initial: PositiveInt | None = None
     seed: int = 0
+    sheets: list[str] = Field(default=[], max_length=_MAX_LISTED)
 
     def optimizer(self, data: Path | str | None = None) -> Optimizer:
         """Return the study's optimizer, which has been told the experiments in a data file if one is given."""
@@ -185,7 +186,7 @@ class Study(Document):
             n_initial=self.n_initial,
         )
         if data is not None:
-            optimizer.tell(Sheet.read(Path(data), columns).rows)
+            optimizer.tell(Sheet.read(Path(data), columns, self.sheets).rows)
         return optimizer
 
     @cached_property
@@ -198,7 +199,7 @@ class Study(Document):
         blanks = {name: variable.blank for name, variable in variables.items() if variable.blank is not None}
         controls = [name for name, variable in variables.items() if variable.skip_blank]
         unwanted = outcomes.keys() - wanted_of(outcomes)
-        columns = Columns(parameters, contexts, list(outcomes), blanks, controls, unwanted=unwanted)
+        columns = Columns(parameters, contexts, list(outcomes), blanks, controls, unwanted=unwanted, expected=outcomes)
         _values(columns, blanks, "blank")
         return columns
 
@@ -262,6 +263,11 @@ class Study(Document):
             {n: its or {} for n, its in given.items()} if isinstance(given, dict) else given
         )
 
+    @field_validator("sheets", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given
+
     @field_validator("reference", mode="before")
     @classmethod
     def _name_or_list(cls, given: Any) -> str | list[WeightedContext]:
@@ -286,7 +292,9 @@ def _values(columns: Columns, texts: dict[str, Any], place: str) -> Row:
     def value(name: str, text: Any) -> Any:
         if name not in columns.parameters and name not in columns.contexts:
             raise ValueError(f"{name!r} is not one of {[*columns.parameters, *columns.contexts]}")
-        return [value(name, each) for each in text] if isinstance(text, list) else columns.value(name, text, Mark("."))
+        if isinstance(text, list):
+            return [value(name, each) for each in dict.fromkeys(text)]
+        return columns.value(name, text, Mark("."))
 
     try:
         return {name: value(name, text) for name, text in texts.items()}

@@ -51,6 +51,8 @@ def what_was_read(optimizer: Optimizer, sheet: Sheet) -> list[str]:
     lines = [f"{len(history.finished)} finished, {len(history.pending)} pending, {len(history.failed)} failed."]
     if sheet.skipped:
         lines.append(f"{len(sheet.skipped)} skipped for a blank cell: row {_some(sheet.skipped, ', ')}.")
+    if sheet.hidden:
+        lines.append(f"{len(sheet.hidden)} hidden or filtered out, but counted: row {_some(sheet.hidden, ', ')}.")
     for pair in history.answered().items():
         plan, result = (sheet.numbers[position] for position in pair)
         lines.append(f"row {plan} is pending, but row {result} looks like its result; if it is, delete row {plan}.")
