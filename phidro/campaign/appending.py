@@ -36,7 +36,7 @@ def append_rows(path: Path, sheet: Sheet, rows: Sequence[Row], descriptor: int |
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """Give a file this content or, if that fails, leave it as it was. Links to it and its permissions stay."""
+    """Give a file this content or, if that fails, leave it as it was. Its permissions and symbolic links stay."""
     path = path.resolve()
     draft = path.with_name(f".phidro-{os.urandom(6).hex()}.tmp")
     try:

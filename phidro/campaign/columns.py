@@ -169,10 +169,11 @@ class Columns:
 
     def could_be_a_result(self, cells: Sequence[str]) -> bool:
         """Return whether the cells, in any order, have a level of each category and enough numbers."""
-        cells = list(filter(None, cells))
-        numbers = sum(bool(spelling.readings(cell)) for cell in cells)
-        levels = all(any(map(levels.meanings, cells)) for levels in self._levels.values())
-        return levels and numbers >= len(self.numeric)
+        return self._could_fill(self.kinds, cells)
+
+    def could_be_a_plan(self, cells: Sequence[str]) -> bool:
+        """The same for the parameters alone."""
+        return self._could_fill(self.parameters, cells)
 
     def fits(self, record: Record) -> bool:
         """Return whether a row is a valid result, with its parameters and contexts in their ranges."""
@@ -181,6 +182,12 @@ class Columns:
         row, mistakes = self.experiment(record, {name: Mark.typed(cell) for name, cell in record.items()})
         ranges = {name: kind for name, kind in self.kinds.items() if isinstance(kind, Numeric)}
         return not mistakes and all(kind.low <= row[name] <= kind.high for name, kind in ranges.items())
+
+    def _could_fill(self, names: Collection[str], cells: Sequence[str]) -> bool:
+        cells = list(filter(None, cells))
+        numbers = sum(bool(spelling.readings(cell)) for cell in cells)
+        levels = all(any(map(self._levels[name].meanings, cells)) for name in names if name in self._levels)
+        return levels and numbers >= sum(name in names for name in self.numeric)
 
     def _ceiling(self, name: str) -> float:
         """Return a size well above the study's numbers for a column. A limit says less of that than a range does."""

@@ -76,6 +76,7 @@ def only_sheet(sheets: Sequence[Worksheet], columns: Columns) -> Worksheet:
     if tops and not visible:
         raise ValueError(f"sheet {tops[0][0].title!r}: only this hidden sheet has all the study's columns; {remedy}")
     if not visible:
+        sheets = sorted(sheets, key=lambda sheet: sheet.hidden)
         return max(sheets, key=lambda sheet: max(map(len, map(columns.found_in, sheet.grid.values())), default=-1))
     chosen, top = visible[0]
     header = _header(top, chosen.grid[top], columns)
@@ -92,15 +93,13 @@ def _likeness(grid: Grid, header: Header, columns: Columns) -> str | None:
         return "both have the study's columns"
     if not columns.are_experiments:
         return None
-    near, last = None, max(grid, default=0)
+    missing, has_outcome = None, False  # of a row above that is nearly the header
     for number, cells in grid.items():
-        if len(echoed := columns.echoed_in(cells)) > len(columns.kinds) / 2 and sum(map(bool, cells)) >= len(echoed):
-            near, lists_results = cells, number < last and not echoed.isdisjoint(columns.outcomes)
-        else:
-            lists_results = columns.could_be_a_result(cells) if near else False
-        if near and lists_results:
-            missing = next(name for name in columns.kinds if name not in columns.found_in(near))
+        if missing and (columns.could_be_a_result(cells) or (has_outcome and columns.could_be_a_plan(cells))):
             return f"the second seems to have results too, but no column {missing!r}"
+        if len(echoed := columns.echoed_in(cells)) > len(columns.kinds) / 2 and sum(map(bool, cells)) >= len(echoed):
+            missing = next(name for name in columns.kinds if name not in columns.found_in(cells))
+            has_outcome = not echoed.isdisjoint(columns.outcomes)
         if columns.fits(header.record(cells)):
             return f"row {number} of the second looks like a result too, but is not under the study's column names"
     return None

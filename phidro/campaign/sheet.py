@@ -5,7 +5,7 @@ import io
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from phidro.campaign import spelling
 from phidro.campaign.columns import Columns, Mark, Mistake, Record
@@ -89,10 +89,13 @@ class Sheet:
         for row in rows:
             cells = [""] * max(len(dialect.header.cells), dialect.width)
             for name, value in row.items():
-                decimal, percent = dialect.decimals.get(name, "."), name in dialect.percentages
-                cells[dialect.header.places[name]] = self.columns.written(name, value, decimal, percent)
+                cells[dialect.header.places[name]] = self.written(name, value)
             writer.writerow(cells)
         return text.getvalue()
+
+    def written(self, name: str, value: Any) -> str:
+        """Return the cell for a value, with its column's decimal mark and any % sign."""
+        return self.columns.written(name, value, self.dialect.decimals.get(name, "."), name in self.dialect.percentages)
 
     def _holding(self, tables: list[Table], sheets: list[Worksheet], path: Path) -> Self:
         """Return the sheet with the experiments of these tables, each of which has decimal marks of its own."""

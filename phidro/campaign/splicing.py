@@ -37,7 +37,7 @@ def workbook_with(sheet: Sheet, rows: Sequence[Row]) -> bytes:
     """Return the workbook with rows below all that its sheet shows, and below any formula or merge in their way."""
     worksheet, header = sheet.worksheet, sheet.dialect.header
     assert worksheet is not None
-    lines = [{header.places[name]: _stored(sheet, name, value) for name, value in row.items()} for row in rows]
+    lines = [{header.places[name]: _stored(sheet, worksheet, name, row[name]) for name in row} for row in rows]
     columns = set[int]().union(*lines)
     if not worksheet.grid:
         lines.insert(0, {place: name for name, place in header.places.items()})
@@ -56,16 +56,15 @@ def workbook_with(sheet: Sheet, rows: Sequence[Row]) -> bytes:
         return _edited(source, edits)
 
 
-def _stored(sheet: Sheet, name: str, value: str | float) -> str | Decimal:
+def _stored(sheet: Sheet, worksheet: Worksheet, name: str, value: str | float) -> str | Decimal:
     """Return a value as text or as a number. A level is a number if a spreadsheet would show that as the level."""
-    if not isinstance(value, str):
-        return Decimal(repr(value))
-    number = spelling.readings(value).get(".")
-    return (
-        Decimal(value)
-        if number is not None and f"{number:.15g}" == spelling.write_number(number, ".") == value
-        else value
-    )
+    if isinstance(value, str):
+        number = spelling.readings(value).get(".")
+        plain = number is not None and f"{number:.15g}" == spelling.write_number(number, ".") == value
+        return Decimal(value) if plain else value
+    if name in sheet.dialect.percentages and sheet.dialect.header.places[name] not in worksheet.percent_styles:
+        return sheet.written(name, value)  # its percentages were typed as text
+    return Decimal(repr(value))
 
 
 def _edited(source: zipfile.ZipFile, edits: dict[str, Callable[[str], str]]) -> bytes:

@@ -1,12 +1,13 @@
 """A study's recommendation in words and tables, for a reader who must defend it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import pandas as pd
 
 from phidro.campaign.advice import Advice, Suspicion
+from phidro.campaign.rounding import Rounding, chance, share
 from phidro.campaign.sheet import Sheet
 from phidro.policy.task import Objective
 from phidro.space import Parameter, Real, Row
@@ -35,10 +36,11 @@ def sections(advice: Advice) -> list[Section]:
         f"No result has {name} {_some(levels, ' or ')}, so the outcomes there are guesses from the other levels."
         for name, levels in advice.untested.items()
     ]
-    choice = _frontier(advice) if advice.is_frontier else _side_by_side(named, optimizer)
+    roundings = _roundings([*advice.choices, *named.values()])
+    choice = _frontier(advice, roundings) if advice.is_frontier else _side_by_side(named, optimizer, roundings)
     return [
         Section("The choices" if advice.is_frontier else "The choice", [*_caveats(advice), choice, _legend(advice)]),
-        Section("The rivals", _rivals(first, optimizer)),
+        Section("The rivals", _rivals(first, optimizer, roundings[0])),
         Section("The reasons", [part for pair in reasons.items() for part in _leaning(*pair, optimizer)]),
         Section("Untested levels", list(untested)),
         Section("Suspect rows", [line for each in advice.suspicions if (line := _suspicion(each, optimizer))]),
@@ -66,7 +68,7 @@ def describe(row: Row, kinds: Mapping[str, Parameter], digits: int = 4) -> str:
 
 def label(forecast: Forecast | Objective) -> str:
     """Return what the value of a goal, a target or a limit is."""
-    name, number = forecast.outcome, f"{forecast.number or 0:g}"
+    name, number = forecast.outcome, f"{forecast.number or 0:.12g}"
     return {
         "target": f"Worst-case distance of {name} from {number}",
         "at_least": f"Lowest mean {name} (limit {number})",
@@ -77,14 +79,14 @@ def label(forecast: Forecast | Objective) -> str:
 def _caveats(advice: Advice) -> list[str]:
     first, lines = advice.choices[0], []
     if not advice.meets_limits:
-        lines.append(f"{UNLIKELY}. The one below comes nearest, with a chance of {first.probability_feasible:.0%}.")
+        lines.append(f"{UNLIKELY}. The one below comes nearest, with a chance of {chance(first.probability_feasible)}.")
     elif advice.is_frontier:
         lines.append("No decision below is beaten on every goal by another. Choose by what matters most to you.")
     if advice.kept is not None:
         reach = (
             "at any radius" if first.radius == math.inf else f"out to radius {first.radius:.3g}, further than any other"
         )
-        lines.append(f"This decision keeps its worst case at {advice.kept:g} or better {reach}.")
+        lines.append(f"This decision keeps its worst case at {advice.kept:.12g} or better {reach}.")
     if advice.fixed:
         lines.append(f"Fixed: {describe(advice.fixed, {})}.")
     return lines
@@ -97,16 +99,35 @@ def _legend(advice: Advice) -> str:
     return f"Brackets hold 95% intervals. A worst case is the worst mean within {reach} of the reference{errors}."
 
 
-def _figures(choice: Recommendation, optimizer: Optimizer, means: bool) -> dict[str, str]:
+def _roundings(choices: list[Recommendation]) -> list[Rounding]:
+    """Return that of each forecast. It serves all choices and rivals, so that no figure is printed two ways."""
+    roundings = []
+    for place, forecasts in enumerate(zip(*(choice.forecasts for choice in choices), strict=True)):
+        estimates = [*forecasts, *(choices[0].leaders if place == 0 else [])]
+        limit = forecasts[0].number if forecasts[0].kind in ("at_least", "at_most") else None
+        roundings.append(Rounding.of([each.value for each in estimates], [each.interval for each in estimates], limit))
+    return roundings
+
+
+def _means(choices: Collection[Recommendation]) -> list[Rounding]:
+    return [
+        Rounding.of([each.mean for each in forecasts], [each.mean_interval for each in forecasts])
+        for forecasts in zip(*(choice.forecasts for choice in choices), strict=True)
+    ]
+
+
+def _figures(
+    choice: Recommendation, optimizer: Optimizer, roundings: list[Rounding], means: Sequence[Rounding] = ()
+) -> dict[str, str]:
     figures = {}
-    for each in choice.forecasts:
+    for place, each in enumerate(choice.forecasts):
         if means:
-            figures[f"Mean {each.outcome}"] = _estimate(each.mean, each.mean_interval, _precision(each))
-        figures[label(each)] = _estimate(each.value, each.interval, _precision(each))
+            figures[f"Mean {each.outcome}"] = means[place].estimate(each.mean, each.mean_interval)
+        figures[label(each)] = roundings[place].estimate(each.value, each.interval)
     if any(each.chance is not None for each in choice.forecasts):
-        figures[_MEETING] = _chance(choice.probability_feasible)
+        figures[_MEETING] = chance(choice.probability_feasible)
     if optimizer.state().history.failed:
-        figures["Risk of failure"] = f"{choice.failure_risk:.0%}"
+        figures["Risk of failure"] = chance(choice.failure_risk)
     return figures
 
 
@@ -114,44 +135,42 @@ def _settings(decision: Row, optimizer: Optimizer) -> list[str]:
     return [_value(decision[name], kind) for name, kind in optimizer.parameters.items()]
 
 
-def _side_by_side(choices: dict[str, Recommendation], optimizer: Optimizer) -> pd.DataFrame:
-    figures = [_figures(choice, optimizer, means=True) for choice in choices.values()]
+def _side_by_side(choices: dict[str, Recommendation], optimizer: Optimizer, roundings: list[Rounding]) -> pd.DataFrame:
+    figures = [_figures(choice, optimizer, roundings, _means(choices.values())) for choice in choices.values()]
     columns = [
         [*_settings(c.parameters, optimizer), *its.values()] for c, its in zip(choices.values(), figures, strict=True)
     ]
     return pd.DataFrame({"": [*optimizer.parameters, *figures[0]], **dict(zip(choices, columns, strict=True))})
 
 
-def _frontier(advice: Advice) -> pd.DataFrame:
-    optimizer, figures = (
-        advice.optimizer,
-        [_figures(choice, advice.optimizer, means=False) for choice in advice.choices],
-    )
+def _frontier(advice: Advice, roundings: list[Rounding]) -> pd.DataFrame:
+    optimizer = advice.optimizer
+    figures = [_figures(choice, optimizer, roundings) for choice in advice.choices]
     pairs = enumerate(zip(advice.choices, figures, strict=True), 1)
     rows = [[str(i), *_settings(c.parameters, optimizer), *its.values(), _runs(c.runs)] for i, (c, its) in pairs]
     return pd.DataFrame(rows, columns=["", *optimizer.parameters, *figures[0], "Run"])
 
 
-def _rivals(choice: Recommendation, optimizer: Optimizer) -> list[Part]:
+def _rivals(choice: Recommendation, optimizer: Optimizer, rounding: Rounding) -> list[Part]:
     if not choice.leaders:
         return []
     first, limited = choice.forecasts[0], any(each.chance is not None for each in choice.forecasts)
-    step = _precision(first)
     leaders = [each for place, each in enumerate(choice.leaders) if place < 3 or each.probability_best >= 0.005]
     rows = [
         [
             *_settings(each.parameters, optimizer),
-            _estimate(each.value, each.interval, step),
-            *[_chance(each.probability_feasible)] * limited,
-            _chance(each.probability_best),
+            rounding.estimate(each.value, each.interval),
+            *[chance(each.probability_feasible)] * limited,
+            chance(each.probability_best),
             _runs(each.runs),
         ]
         for each in leaders
     ]
     columns = [*optimizer.parameters, label(first), *[_MEETING] * limited, "Chance of being best", "Run"]
     if choice.possible_gain is not None:
+        gain = rounding.upper_bound(choice.possible_gain)
         advice = (
-            f"Further experiments could improve the worst case by up to {_number(choice.possible_gain, step)}, with "
+            f"Further experiments could improve the worst case by up to {gain}, with "
             "95% certainty no more. Stop once that is too little to matter."
         )
     elif choice.probability_feasible < 0.5:
@@ -168,12 +187,13 @@ def _leaning(title: str, choice: Recommendation, optimizer: Optimizer) -> list[P
     gaining = sorted((i for i, gain in enumerate(gains) if gain > 1e-9), key=lambda i: -gains[i])
     if not gaining:
         return [f"{title}: the worst case moves no weight between contexts."]
+    rounding = Rounding.of([choice.outcomes[i] for i in gaining[:_LISTED]], [choice.forecasts[0].mean_interval])
     rows = [
         [
             describe(choice.contexts[i], optimizer.contexts),
-            f"{choice.reference_weights[i]:.1%}",
-            f"{choice.weights[i]:.1%}",
-            _number(choice.outcomes[i], _precision(choice.forecasts[0])),
+            share(choice.reference_weights[i]),
+            share(choice.weights[i]),
+            rounding.number(choice.outcomes[i]),
         ]
         for i in gaining[:_LISTED]
     ]
@@ -205,26 +225,7 @@ def _runs(count: int) -> str:
     return {0: "not yet", 1: "once"}.get(count, f"{count} times")
 
 
-def _chance(chance: float) -> str:
-    return "over 99%" if chance > 0.99 else "under 1%" if chance < 0.01 else f"{chance:.0%}"
-
-
-def _estimate(value: float, interval: tuple[float, float], step: float) -> str:
-    return "{} [{}, {}]".format(*(_number(each, step) for each in (value, *interval)))
-
-
-def _precision(forecast: Forecast) -> float:
-    return (forecast.mean_interval[1] - forecast.mean_interval[0]) / 10
-
-
 def _value(value: object, kind: Parameter | None, digits: int = 0) -> str:
     if isinstance(kind, Real) and isinstance(value, float) and kind.size == math.inf and digits:
         value = rounded(value, kind.unit(value) * 10 ** (4 - digits))
-    return f"{value:.{6 if kind is None else 12}g}" if isinstance(value, float) else str(value)
-
-
-def _number(value: float, step: float) -> str:
-    """Round to the first digit of ``step``."""
-    decimals = -math.floor(math.log10(step)) if step > 0 else 2
-    value = rounded(value, 10.0**-decimals)
-    return f"{value:.{max(decimals, 0)}f}" if abs(decimals) <= 8 else f"{value:.15g}"
+    return f"{value:.12g}" if isinstance(value, float) else str(value)

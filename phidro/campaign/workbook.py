@@ -38,6 +38,7 @@ _STRICT = {
     b"http://purl.oclc.org/ooxml/officeDocument/relationships": REL_NS.encode(),
 }
 _LITERALS = re.compile(r'"[^"]*"|[\\_*].|\[[^]]*\]')  # of a number format: text, padding, colours and conditions
+_DAMAGED = (zipfile.BadZipFile, zlib.error, OSError, RuntimeError, LookupError, SyntaxError, TypeError, ValueError)
 _TRUE, _FALSE = ("1", "true"), ("0", "false")
 _UNCALCULATED = Doubtful.because(
     "#NOT CALCULATED", "its formula was never calculated; recalculate and save the workbook"
@@ -96,7 +97,7 @@ class _Archive(zipfile.ZipFile):
     def open(self, name: Any, *_: Any, **__: Any) -> Any:
         self.unpacked += self.getinfo(name).file_size
         if self.unpacked > 2 * MAX_BYTES:
-            raise _Refusal(f"holds more than {2 * MAX_BYTES:,} bytes of cells, the limit for a workbook")
+            raise _Refusal(f"holds more than {2 * MAX_BYTES:,} bytes of cells, the limit for a workbook.")
         with super().open(name) as part:
             content = part.read()
         for strict, usual in _STRICT.items():
@@ -111,23 +112,13 @@ def read_workbook(content: bytes, path: Path, titles: Sequence[str] = ()) -> lis
             book = _Book(content)
             return [book.filled(sheet) for sheet in book.sheets(titles)]
     except _Refusal as error:
-        raise ValueError(f"{path} {str(error).removesuffix('.')}.".replace("?.", "?")) from None
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        EOFError,
-        OSError,
-        RuntimeError,
-        LookupError,
-        SyntaxError,
-        TypeError,
-        ValueError,
-    ):
+        raise ValueError(f"{path} {error}") from None
+    except _DAMAGED:
         raise ValueError(f"{path} is not a workbook that can be read; save it as .xlsx, with no password.") from None
 
 
 class _Book:
-    """An open workbook. ``uncalculated`` is whether it says that the stored values of its formulas are not to be trusted."""
+    """An open workbook. It is ``uncalculated`` if it says that its formulas have yet to be worked out."""
 
     def __init__(self, content: bytes) -> None:
         self.reader = reader = ExcelReader(io.BytesIO(content), keep_links=False, rich_text=True)
@@ -160,7 +151,7 @@ class _Book:
             if link.Type.endswith("/worksheet")
         }
         if not sheets:
-            raise ValueError
+            raise _Refusal("has no sheet of cells.")
         wanted = {tidy(title).casefold(): title for title in titles}
         for key, title in wanted.items():
             if key not in sheets:
@@ -175,7 +166,8 @@ class _Book:
                 self._read_row(element, sheet, texts)
                 element.clear()
             elif element.tag == COL_TAG and element.get("hidden") in _TRUE:
-                sheet.hidden_columns.update(range(int(element.attrib["min"]) - 1, MAX_COLUMNS)[: _span(element)])
+                first, last = int(element.attrib["min"]), int(element.attrib["max"])
+                sheet.hidden_columns.update(range(first - 1, min(last, MAX_COLUMNS)))
             elif element.tag == f"{{{SHEET_MAIN_NS}}}mergeCell":
                 sheet.merged.append(Range.at(element.attrib["ref"]))
         self._merge(sheet.merged, texts)
@@ -206,7 +198,7 @@ class _Book:
             if row > MAX_LINES or column >= MAX_COLUMNS:
                 raise _Refusal(
                     f"has more than {MAX_LINES:,} rows or {MAX_COLUMNS} columns on sheet {sheet.title!r}, "
-                    "the limits for a data file"
+                    "the limits for a data file."
                 )
 
     def _merge(self, ranges: list[Range], texts: dict[int, dict[int, str]]) -> None:
@@ -218,18 +210,11 @@ class _Book:
                 rows = range(top, bottom + 1)
             self.merged_rows += len(rows)
             if self.merged_rows > _MAX_MERGED_ROWS:
-                raise _Refusal(f"has merged cells over more than {_MAX_MERGED_ROWS:,} rows in all, the limit")
+                raise _Refusal(f"has merged cells over more than {_MAX_MERGED_ROWS:,} rows in all, the limit.")
             for row in rows:
-                for column in (
-                    texts[row].keys() & range(left - 1, min(right, MAX_COLUMNS)) if right > left else [left - 1]
-                ):
-                    texts[row].pop(column, None)
+                texts[row] = {column: cell for column, cell in texts[row].items() if not left <= column + 1 <= right}
                 if text:
                     texts[row][left - 1] = text
-
-
-def _span(columns: Element) -> int:
-    return int(columns.attrib["max"]) - int(columns.attrib["min"]) + 1
 
 
 @lru_cache(maxsize=256)
