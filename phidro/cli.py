@@ -92,6 +92,8 @@ def suggest(
     with _plain_errors():
         if (redirected := _is_standard_output(data)) and is_workbook(data):
             raise ValueError(f"CSV rows cannot be sent to the workbook {data}; use --append.")
+        if append and not data.exists() and data.suffix.lower() not in (".csv", ".xlsx"):
+            raise ValueError(f"The name of a new data file must end in .csv or .xlsx, got {data}.")
         study, optimizer, sheet = _read(study_file, data, may_be_new=True)
         with _progress_shown():
             rows = optimizer.ask(n, study._fixed(fix or []))
@@ -163,6 +165,10 @@ def radius(
         labels = [] if by in columns.contexts else [by]
         controls = [name for name in columns.controls if name in columns.contexts]
         rows = Sheet.read(history, Columns(columns.contexts, {}, [], columns.blanks, controls, labels)).rows
+        spellings = dict[str, str]()
+        for label in (row[by] for row in rows if labels):
+            if (first := spellings.setdefault(label.casefold(), label)) != label:
+                raise ValueError(f"{history}, column {by!r}: {first!r} and {label!r} differ only in case; change one.")
         typer.echo(f"{radius_from_shifts(rows, by, study.divergence, level):.3g}")
         groups = len({row[by] for row in rows})
         typer.echo(f"{groups} groups can vouch for a share of at most {groups / (groups + 1):.0%}.", err=True)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -15,7 +16,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from phidro import cli, progress, radius_from_shifts
+from phidro import __version__, cli, progress, radius_from_shifts
 from phidro.campaign import Study
 
 STUDY, DATA = "coating.yaml", "coating.csv"
@@ -68,6 +69,19 @@ def test_output_sent_to_the_end_of_the_data_file_continues_it(monkeypatch):
         patch.setattr(sys, "stdout", file)
         cli.suggest(Path(STUDY), Path("new.csv"), 2)
     assert re.fullmatch(re.escape(start) + rb"\r\n(;[a-z]+;[\d,]+;[\d,]+;;\r\n){2}", Path("new.csv").read_bytes())
+
+
+@pytest.mark.parametrize("name", ["new.csv", "new.xlsx"])
+def test_append_starts_a_file_and_adds_to_it_the_rows_that_it_prints(name):
+    printed = [phidro("suggest", STUDY, name, "-n", "2", "--append").stdout for _ in range(2)]
+    Path("printed.csv").write_text("".join(printed))
+    added, meant = (Study.load(STUDY).optimizer(each).history for each in (name, "printed.csv"))
+    assert len(added) == 4
+    assert added.equals(meant)
+
+
+def test_the_version_is_printed():
+    assert phidro("--version").stdout == f"phidro {__version__}\n"
 
 
 def test_recommend_sets_the_robust_choice_beside_the_best_on_average_and_plots():
@@ -150,6 +164,12 @@ def test_radius_prints_what_the_helper_gives():
     )
 
 
+def test_radius_does_not_take_two_spellings_of_a_site_for_two_sites():
+    small_study("y", [])
+    Path("past.csv").write_text("lot,site\nu,North\nv,South\nv,north\n")
+    assert "'North' and 'north' differ only in case" in phidro("radius", "s.yaml", "past.csv", "--by", "site").stderr
+
+
 def test_slow_work_says_where_it_is(monkeypatch, capsys):
     monkeypatch.setattr(cli, "_PATIENCE", 0.2)
     said, deadline = "", time.monotonic() + 30
@@ -219,6 +239,18 @@ def test_a_full_disk_is_one_line(arguments):
     assert [line for line in said if not line.startswith("new.csv")] == ["Error: [Errno 28] No space left on device"]
 
 
+@pytest.mark.parametrize("output", [DATA, "copy.csv"])
+def test_unbuffered_output_that_is_cut_short_is_an_error_and_never_spoils_the_data(output, monkeypatch):
+    resource, before = pytest.importorskip("resource"), Path(DATA).read_bytes()
+    shutil.copy(DATA, "copy.csv")
+    monkeypatch.setenv("PYTHONUNBUFFERED", "1")
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    with open(output, "ab") as file:
+        limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (len(before) + 12,) * 2)
+        result = as_a_process("suggest", STUDY, DATA, stdout=file, preexec_fn=limit)
+    assert (result.returncode, b"File too large" in result.stderr, Path(DATA).read_bytes()) == (2, True, before)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -228,6 +260,7 @@ def test_a_full_disk_is_one_line(arguments):
         (["suggest", STUDY, DATA, "-n", "501"], "from 1 to 500"),
         (["suggest", STUDY, DATA, "--fix", "resin"], "give name=value"),
         (["suggest", STUDY, DATA, "--fix", "hardener=40"], "the nearest value that is allowed is 30"),
+        (["suggest", STUDY, "new.ods", "--append"], "must end in .csv or .xlsx"),
         (["recommend", STUDY, DATA, "--report", "page.txt"], "--report needs a file of its own"),
         (["recommend", STUDY, "absent.csv"], "absent.csv"),
         (["recommend", STUDY, "empty.csv"], "nothing to recommend"),

@@ -16,8 +16,6 @@ from phidro.space import Row
 def append_rows(path: Path, sheet: Sheet, rows: Sequence[Row], descriptor: int | None = None) -> None:
     """Add rows to the file that ``sheet`` was read from, or start it. A shell may have opened it as ``descriptor``."""
     try:
-        if not path.exists() and path.suffix.lower() not in (".csv", ".xlsx"):
-            raise ValueError("the name of a new data file must end in .csv or .xlsx.")
         if is_workbook(path):
             start = sheet if sheet.content else _reread(new_workbook(sheet.titles), path, sheet)
             content = workbook_with(start, rows)

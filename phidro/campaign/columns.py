@@ -155,7 +155,7 @@ class Columns:
             return kind.check(spelling.read_number(text, *mark))
         if text.casefold() == FAILED:
             return FAILED
-        if not spelling.readings(text):
+        if self.are_experiments and not spelling.readings(text):
             raise ValueError(f"{spelling.shorten(text)!r} is not a number, {FAILED!r}, or empty for pending")
         return as_number(spelling.read_number(text, *mark))
 

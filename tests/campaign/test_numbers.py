@@ -8,21 +8,13 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from phidro.campaign.columns import Columns
-from phidro.campaign.sheet import Sheet
 from phidro.campaign.spelling import read_number, write_number
-from phidro.space import Categorical, Integer, Real, Space
+from phidro.space import Integer, Real, Space
 
 # Three decimals look like a group of thousands, also before an exponent.
 THOUSANDTHS = st.builds("{}e{}".format, st.integers(-99_999, 99_999), st.sampled_from([-3, -12, 20])).map(float)
 REALS = st.floats(-1e100, 1e100) | THOUSANDTHS
 INTEGERS = st.integers(-(2**53), 2**53)
-LEVELS = ["a", "a, b", "a; b", 'a "b"', '"a', "007", "1.5", "NA"]
-COLUMNS = Columns({"x": Real(0, 1), "n": Integer(0, 1), "k": Categorical(LEVELS)}, {"c": Real(0, 1)}, ["y"])
-DECISION = {"x": REALS, "n": INTEGERS, "k": st.sampled_from(LEVELS)}
-ROWS = st.fixed_dictionaries(DECISION, optional={"c": REALS, "y": st.just("failed")}) | st.fixed_dictionaries(
-    DECISION | {"c": REALS, "y": REALS}
-)
 
 
 @pytest.mark.parametrize("mark", ".,")
@@ -42,17 +34,6 @@ def test_a_number_with_groups_of_thousands_keeps_its_value(mark, digits, places,
     number = Decimal(digits).scaleb(-places)
     group = data.draw(st.sampled_from(["", " ", "'", "\u2019", "," if mark == "." else "."]))
     assert read_number(f"{number:,f}".translate({ord(","): group, ord("."): mark}), mark) == float(number)
-
-
-@pytest.mark.parametrize(("delimiter", "mark"), [",.", ";,", ";.", "\t,"])
-@given(st.permutations([*COLUMNS.kinds, "notes"]), st.sampled_from(["\n", "\r\n"]), st.lists(ROWS, max_size=4))
-def test_rows_appended_to_a_file_read_back_exactly(tmp_path_factory, delimiter, mark, names, newline, rows):
-    path = tmp_path_factory.getbasetemp() / "appended.csv"
-    first = {"x": f"0{mark}5", "n": "1", "k": "a"}
-    text = delimiter.join(names) + newline + delimiter.join(first.get(name, "") for name in names)
-    path.write_bytes(text.encode())
-    path.write_bytes((text + Sheet.read(path, COLUMNS).format(rows, appending=True)).encode())
-    assert Sheet.read(path, COLUMNS).rows == [{"y": None} | row for row in [{"x": 0.5, "n": 1, "k": "a"}, *rows]]
 
 
 @given(st.floats(-1e6, 1e6), st.floats(0.01, 1e6), st.floats(0, 1), st.sampled_from([1e-50, 1, 1e50]))

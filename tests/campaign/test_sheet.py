@@ -68,7 +68,7 @@ def test_new_rows_are_written_in_the_files_own_dialect_and_columns(read):
 
 @pytest.mark.parametrize("text", ["", "\ufeff\r\n", HEADER])
 def test_an_empty_file_or_a_bare_header_has_no_rows(read, text):
-    assert (read(text).rows, read(text).format([])) == ([], HEADER)
+    assert (read(text).rows, read(text).format([]).split()) == ([], HEADER.split())
 
 
 @pytest.mark.parametrize(

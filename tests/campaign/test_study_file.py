@@ -150,6 +150,9 @@ def test_a_named_reference_weighs_the_contexts(load, reference, weights):
         ("0.5", "1\nreference: [{context: {c: z}}]", "reference.0: 'z' is not a level"),
         ("0.5", "1\nreference: [{context: {c: a}, wieght: 1}]", "reference.0: unknown key 'wieght'"),
         ("0.5", "1\nconstraints: [{coefficients: {x: 1}, at_least: 2}]", "No values"),
+        ("0.5", f"1\nforbidden: [&e {{c: [{'a,' * 600}b]}}{', *e' * 900}]", "with its aliases written out"),
+        ("0.5", "1\nz0: &z0 [a]" + "".join(f"\nz{i + 1}: &z{i + 1} [*z{i}, *z{i}]" for i in range(40)), "aliases"),
+        ("0.5", "[" * 50_000, "is not YAML text"),
         ("[a, b]", str(list(range(201))), "at most 200 items"),
         ("{levels: [a, b]}", f"&c {{levels: {list(range(200))}}}\n  d: *c\n  e: *c", "at most 500 ranges and levels"),
     ],
@@ -159,3 +162,31 @@ def test_a_bad_study_is_refused_in_one_line_as_it_loads(load, old, new, message)
     with pytest.raises(ValueError, match=r"^[^\n]*study\.yaml[^\n]*$") as error:
         load(SMALL.replace(old, new))
     assert message in str(error.value)
+
+
+def test_a_key_without_a_value_may_close_a_mapping(load):
+    assert list(load(SMALL.replace("outcome: y", "outcome: {y: {goal: maximize}, cost:}")).outcome) == ["y", "cost"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "refused"),
+    [
+        (["145°", "170°"], True),
+        (["5g", "300 mg"], True),
+        (["$12", "$7.50"], True),
+        (["3.1 ± 0.2", "4.0 ± 0.1"], True),
+        (["#DIV/0!", "#DIV/0!"], True),
+        (["603-35-0", "2622-14-2"], False),
+        (["1a", "1b"], False),
+        (["2-MeTHF", "1.4-dioxane"], False),
+        (["3/4/2024", "2024-05-06"], False),
+    ],
+)
+def test_a_descriptor_column_with_units_is_named_and_one_of_labels_is_left_out(load, tmp_path, cells, refused):
+    (tmp_path / "c.csv").write_text("c,other,mass\na,{},1\nb,{},2\n".format(*cells), encoding="utf-8")
+    text = SMALL.replace("[a, b]", "[a, b], descriptors: c.csv")
+    if refused:
+        with pytest.raises(ValueError, match=r"column 'other': .* is not a (plain )?number"):
+            load(text)
+    else:
+        assert load(text).columns.contexts["c"].descriptors == ((1,), (2,))

@@ -8,6 +8,7 @@ import pytest
 from phidro.campaign.columns import Columns
 from phidro.campaign.sheet import Sheet
 from phidro.space import Categorical, Real
+from phidro.study import Outcome
 
 COLUMNS = Columns(
     {"base": Categorical(["KOH", "none", "0.5", "1200"]), "T": Real(0, 2000)}, {"lot": Real(0, 1)}, ["yield"]
@@ -48,7 +49,7 @@ def test_a_workbook_reads_like_the_file_that_shows_the_same(read):
 
 
 def test_what_a_workbook_leaves_open_is_named(read, tmp_path):
-    with pytest.raises(ValueError, match="row 4, column 'yield': '#NOT CALCULATED"):
+    with pytest.raises(ValueError, match="row 4, column 'yield': its formula was never calculated"):
         read(workbook(["KOH", 60, 0, "=B4/2"]))
     with pytest.raises(ValueError, match="'1,200' is ambiguous"):
         read(workbook(["KOH", "1,200", 0.5, 3.25]))
@@ -64,7 +65,7 @@ def test_what_a_workbook_leaves_open_is_named(read, tmp_path):
 def test_other_bytes_matter_only_where_the_study_looks(read):
     sheet = read("Résumé\nbase,T,lot,yield,µ\nKOH,60,0,85%,café\n")
     assert sheet.rows == [{"base": "KOH", "T": 60, "lot": 0, "yield": 85}]
-    assert sheet.format(sheet.rows) == "base,T,lot,yield,\nKOH,60,0,85,\n"
+    assert sheet.format(sheet.rows) == "base,T,lot,yield,\nKOH,60,0,85%,\n"
     with pytest.raises(ValueError, match="row 2, column 'T': this is not UTF-8"):
         read(HEADER + "KOH,60°,0,1\nKOH,60,0,1")
     with pytest.raises(ValueError, match="no column 'T/°C', since this is not UTF-8"):
@@ -121,3 +122,31 @@ def test_numeric_levels_are_read_and_written_in_the_files_mark(read):
 def test_fractions_among_percentages_are_not_guessed(read):
     with pytest.raises(ValueError, match=r"row 3, column 'yield': '0\.85' is ambiguous among percentages"):
         read(HEADER + "KOH,60,0,80%\nKOH,60,0,0.85\nKOH,60,0,0\n")
+
+
+@pytest.mark.parametrize(
+    ("stated", "cells", "doubtful"),
+    [
+        (Outcome(low=0, high=1), ["0%", "45%", "80%"], True),
+        (Outcome(at_least=0.9), ["45%", "80%"], True),
+        (Outcome(low=0, high=100, at_most=0.1), ["45%", "80%"], False),
+        (Outcome(at_most=0.5), ["0.3%", "1.2%", "9%"], False),
+        (Outcome(at_least=90), ["45%", "80%"], False),
+        (Outcome(low=0, high=5), ["1%", "2%", "60%"], False),
+    ],
+)
+def test_percentages_are_refused_where_the_study_speaks_of_fractions(read, stated, cells, doubtful):
+    text, columns = HEADER + "".join(f"KOH,60,0,{c}\n" for c in cells), replace(COLUMNS, expected={"yield": stated})
+    if doubtful:
+        with pytest.raises(ValueError, match=r"column 'yield': '80%' counts as 80, but .* fractions"):
+            read(text, columns)
+    else:
+        assert [row["yield"] for row in read(text, columns).rows] == [float(cell[:-1]) for cell in cells]
+
+
+def test_only_the_mistakes_that_are_shown_seek_their_nearest_level(read, monkeypatch):
+    sought = []
+    monkeypatch.setattr("phidro.campaign.columns.nearest", lambda text, levels: sought.append(text))
+    with pytest.raises(ValueError, match="has over 1,000 mistakes"):
+        read(HEADER + "".join(f"base {i},60,0,1\n" for i in range(1500)))
+    assert len(sought) == 20
