@@ -9,7 +9,6 @@ from pathlib import Path
 
 from phidro.campaign.grids import content_of, is_workbook
 from phidro.campaign.sheet import Sheet
-from phidro.campaign.splicing import new_workbook, workbook_with
 from phidro.space import Row
 
 
@@ -17,6 +16,8 @@ def append_rows(path: Path, sheet: Sheet, rows: Sequence[Row], descriptor: int |
     """Add rows to the file that ``sheet`` was read from, or start it. A shell may have opened it as ``descriptor``."""
     try:
         if is_workbook(path):
+            from phidro.campaign.splicing import new_workbook, workbook_with
+
             start = sheet if sheet.content else _reread(new_workbook(sheet.titles), path, sheet)
             content = workbook_with(start, rows)
         else:

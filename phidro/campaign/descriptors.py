@@ -5,9 +5,8 @@ from pathlib import Path
 
 from phidro.campaign import spelling
 from phidro.campaign.columns import Columns
-from phidro.campaign.grids import CsvText, content_of, is_workbook
+from phidro.campaign.grids import CsvText, content_of, worksheets
 from phidro.campaign.sheet import Sheet
-from phidro.campaign.workbook import read_workbook
 
 # 145°, $12 or 3.1 ± 0.2, but neither a date, a registry number such as 603-35-0, nor a name such as 1,4-dioxane.
 _QUANTITY = re.compile(r"[~≈<>≤≥$€£¥ ]*[-+\u2212]?\d+([.,]\d+)*(?![-.,:\d]|/\d)(?P<unit>.*)")
@@ -15,11 +14,10 @@ _QUANTITY = re.compile(r"[~≈<>≤≥$€£¥ ]*[-+\u2212]?\d+([.,]\d+)*(?![-.,
 
 def read_descriptors(path: Path, name: str, levels: list[str]) -> dict[str, list[float]]:
     """Return each level's row. Levels are in the column ``name``, and every other named column of numbers counts."""
-    if is_workbook(path):
-        sheets = read_workbook(content_of(path), path)
+    if sheets := worksheets(content := content_of(path), path):
         grids = [sheet.grid for sheet in sorted(sheets, key=lambda sheet: sheet.hidden)]
     else:
-        grids = [(file := CsvText.parse(content_of(path), path)).split(file.delimiters[0], 2)]
+        grids = [(file := CsvText.parse(content, path)).split(file.delimiters[0], 2)]
         grids += [file.split(each, 2) for each in file.delimiters[1:] if each in file.text.partition("\n")[0]]
     label = Columns({}, {}, [], labels=[name])
     tables = ([*grid.values()][i:] for grid in grids for i, cells in enumerate(grid.values()) if label.found_in(cells))
@@ -36,7 +34,7 @@ def read_descriptors(path: Path, name: str, levels: list[str]) -> dict[str, list
     if not numeric:
         raise ValueError(f"{path} needs a header with a column {name!r} of levels, and at least one column of numbers")
     vocabulary, table = spelling.Vocabulary(levels), dict[str, list[float]]()
-    sheet = Sheet.read(path, Columns({}, {}, numeric, labels=[name]))
+    sheet = Sheet.parse(content, path, Columns({}, {}, numeric, labels=[name]))
     for number, row in zip(sheet.numbers, sheet.rows, strict=True):
         for level in vocabulary.meanings(row[name]):
             if lacking := [column for column in numeric if not isinstance(row[column], float)]:

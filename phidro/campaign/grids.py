@@ -1,11 +1,12 @@
-"""The cells of a CSV file, as text, and the limits of any table. Rows are numbered as in a spreadsheet."""
+"""The cells of a CSV file or of a workbook's sheet, as text. Rows are numbered as in a spreadsheet."""
 
 import csv
 import io
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from phidro.campaign.spelling import tidy
 
@@ -16,6 +17,39 @@ MAX_LINES = 20_000
 MAX_COLUMNS = 500
 DELIMITERS = ",;\t"
 NOT_UTF_8 = "this is not UTF-8 text; save the file as 'CSV UTF-8'"
+
+
+class Style(NamedTuple):
+    """What a cell's format says about its meaning. ``percent`` is None if that depends on the number."""
+
+    percent: bool | None = False
+    struck: bool = False
+    date: bool = False
+
+
+class Range(NamedTuple):
+    """A block of cells: its first and last rows and columns, counted from 1."""
+
+    left: int
+    top: int
+    right: int
+    bottom: int
+
+
+@dataclass
+class Worksheet:
+    """One sheet, and the ``part`` of the archive that holds it. Columns count from 0, as in the grid."""
+
+    title: str
+    part: str
+    hidden: bool
+    styles: Sequence[Style]  # the workbook's
+    grid: Grid = field(default_factory=dict)
+    hidden_rows: set[int] = field(default_factory=set)
+    hidden_columns: set[int] = field(default_factory=set)
+    merged: list[Range] = field(default_factory=list)
+    last_formulas: dict[int, int] = field(default_factory=dict)  # by column, the last row that has one
+    percent_styles: dict[int, int] = field(default_factory=dict)  # by column, that of its last percentage
 
 
 def is_workbook(path: Path) -> bool:
@@ -30,6 +64,15 @@ def content_of(path: Path) -> bytes:
     if len(content) > limit:
         raise ValueError(f"{path} is larger than {limit:,} bytes, the limit for a data file.")
     return content
+
+
+def worksheets(content: bytes, path: Path, titles: Sequence[str] = ()) -> list[Worksheet]:
+    """Return the sheets with these titles, or else all. A CSV file has none, and does not wait for openpyxl."""
+    if not is_workbook(path):
+        return []
+    from phidro.campaign.workbook import read_workbook
+
+    return read_workbook(content, path, titles)
 
 
 def is_undecoded(text: str) -> bool:

@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from phidro.campaign import spelling
 from phidro.campaign.columns import Columns, Mistake, Record
-from phidro.campaign.grids import DELIMITERS, NOT_UTF_8, CsvText, Grid, is_undecoded
-from phidro.campaign.workbook import Worksheet
+from phidro.campaign.grids import DELIMITERS, NOT_UTF_8, CsvText, Grid, Worksheet, is_undecoded
 from phidro.documents import nearest
 from phidro.study.history import MAX_ROWS
 

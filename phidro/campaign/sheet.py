@@ -9,9 +9,8 @@ from typing import Any, Self
 
 from phidro.campaign import spelling
 from phidro.campaign.columns import Columns, Mark, Mistake, Record
-from phidro.campaign.grids import CsvText, content_of, is_workbook
+from phidro.campaign.grids import CsvText, Worksheet, content_of, worksheets
 from phidro.campaign.layout import TOO_MANY, Header, Table, only_sheet, sheet_table, text_table
-from phidro.campaign.workbook import Worksheet, read_workbook
 from phidro.space import Row
 from phidro.study.history import MAX_ROWS
 
@@ -63,8 +62,8 @@ class Sheet:
     @classmethod
     def parse(cls, content: bytes, path: Path, columns: Columns, titles: Sequence[str] = ()) -> Self:
         """The same for a file that has, or would have, this content."""
-        file = CsvText() if is_workbook(path) else CsvText.parse(content, path)
-        sheets = read_workbook(content, path, titles) if is_workbook(path) else []
+        sheets = worksheets(content, path, titles)
+        file = CsvText() if sheets else CsvText.parse(content, path)
         try:
             if sheets and not titles:
                 sheets = [only_sheet(sheets, columns)]

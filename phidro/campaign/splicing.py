@@ -17,8 +17,9 @@ from openpyxl.packaging.relationship import get_dependents, get_rels_path
 from openpyxl.utils import coordinate_to_tuple, get_column_letter
 
 from phidro.campaign import spelling
+from phidro.campaign.grids import Range, Style, Worksheet
 from phidro.campaign.sheet import Sheet
-from phidro.campaign.workbook import Range, Style, Worksheet
+from phidro.campaign.workbook import range_at
 from phidro.space import Row
 
 _Cells = dict[int, str | Decimal]  # by column, from 0
@@ -92,7 +93,7 @@ def _tables(source: zipfile.ZipFile, worksheet: Worksheet) -> list[str]:
 def _table_grown(xml: str, columns: set[int], last: int, count: int) -> str:
     """Let a table that ends just above the new rows take them in, as it does when they are typed."""
     old = _attribute(xml, "ref")
-    span = Range.at(old)
+    span = range_at(old)
     if span.bottom > last + count or span.bottom < last or _attribute(xml, "totalsRowCount") not in ("", "0"):
         return xml
     if not all(span.left <= column + 1 <= span.right for column in columns):
@@ -116,7 +117,7 @@ class _Splice:
             rows[number] = self._row(number, rows.get(number, ""), cells)
 
         def grown(dimension: re.Match) -> str:
-            span, right = Range.at(dimension[2]), max(map(max, lines.values())) + 1
+            span, right = range_at(dimension[2]), max(map(max, lines.values())) + 1
             return dimension[1] + _reference(
                 span._replace(right=max(span.right, right), bottom=max(span.bottom, *lines))
             )

@@ -49,7 +49,11 @@ def _file_or(inline: Any) -> BeforeValidator:
     return BeforeValidator(validate)
 
 
-_Rows = Annotated[list[dict[Text, Text]], Field(max_length=5 * _MAX_LISTED)]
+_Rows = Annotated[list[dict[Text, Text]], Field(max_length=5 * _MAX_LISTED, fail_fast=True)]
+_TEXT, _TEXTS = TypeAdapter[str](Text), TypeAdapter[list[str]](Annotated[list[Text], Field(fail_fast=True)])
+_Texts = Annotated[
+    Any, BeforeValidator(lambda given: (_TEXTS if isinstance(given, list) else _TEXT).validate_python(given))
+]
 
 
 class Variable(Document):
@@ -142,7 +146,9 @@ class WeightedContext(Document):
     weight: NonNegativeFloat = 1
 
 
-_LISTED = TypeAdapter[list[WeightedContext]](Annotated[list[WeightedContext], Field(max_length=_MAX_LISTED)])
+_LISTED = TypeAdapter[list[WeightedContext]](
+    Annotated[list[WeightedContext], Field(max_length=_MAX_LISTED, fail_fast=True)]
+)
 _OUTCOMES = TypeAdapter[dict[str, Measured]](Annotated[dict[Text, Measured], Field(min_length=1, max_length=10)])
 
 
@@ -159,7 +165,7 @@ class Study(Document):
     reference: str | list[WeightedContext] = "observed"
     choose_context: bool = False
     constraints: list[Constraint] = Field(default=[], max_length=_MAX_NAMES)
-    forbidden: list[dict[Text, list[Text] | Text]] = Field(default=[], max_length=_MAX_LISTED)
+    forbidden: list[dict[Text, _Texts]] = Field(default=[], max_length=_MAX_LISTED, fail_fast=True)
     candidates: Annotated[Any, _file_or(_Rows)] = None
     input_noise: dict[Text, float] = Field(default={}, max_length=_MAX_NAMES)
     n_initial: PositiveInt | None = None
@@ -258,7 +264,7 @@ class Study(Document):
     @classmethod
     def _name_or_settings(cls, given: Any) -> str | dict[str, Measured]:
         if isinstance(given, str):
-            return TypeAdapter(Text).validate_python(given)
+            return _TEXT.validate_python(given)
         return _OUTCOMES.validate_python(
             {n: its or {} for n, its in given.items()} if isinstance(given, dict) else given
         )

@@ -12,11 +12,10 @@ import zlib
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from xml.etree.ElementTree import Element, fromstring, iterparse
 
 from openpyxl.cell.read_only import ReadOnlyCell
@@ -27,7 +26,7 @@ from openpyxl.utils import range_boundaries
 from openpyxl.worksheet._reader import COL_TAG, FORMULA_TAG, ROW_TAG, WorkSheetParser
 from openpyxl.xml.constants import REL_NS, SHEET_MAIN_NS
 
-from phidro.campaign.grids import MAX_BYTES, MAX_COLUMNS, MAX_LINES, Grid
+from phidro.campaign.grids import MAX_BYTES, MAX_COLUMNS, MAX_LINES, Range, Style, Worksheet
 from phidro.campaign.spelling import Doubtful, Exact, tidy, write_number
 from phidro.documents import hint
 
@@ -41,48 +40,10 @@ _LITERALS = re.compile(r'"[^"]*"|[\\_*].|\[[^]]*\]')  # of a number format: text
 _DAMAGED = (zipfile.BadZipFile, zlib.error, OSError, RuntimeError, LookupError, SyntaxError, TypeError, ValueError)
 _TRUE, _FALSE = ("1", "true"), ("0", "false")
 _UNCALCULATED = Doubtful.because(
-    "#NOT CALCULATED", "its formula was never calculated; recalculate and save the workbook"
+    "#NOT CALCULATED", "its formula was never calculated; recalculate all formulas, then save the workbook"
 )
 _STRUCK = "the cell is struck through; delete the row if it should not count, or else remove the line"
 _TWO_FORMATS = "the cell's format shows only some numbers as percentages; give it a plain one"
-
-
-class Style(NamedTuple):
-    """What a cell's format says about its meaning. ``percent`` is None if that depends on the number."""
-
-    percent: bool | None = False
-    struck: bool = False
-    date: bool = False
-
-
-class Range(NamedTuple):
-    """Its first and last rows and columns, counted from 1."""
-
-    left: int
-    top: int
-    right: int
-    bottom: int
-
-    @classmethod
-    def at(cls, reference: str) -> "Range":
-        left, top, right, bottom = range_boundaries(reference)
-        return cls(left or 1, top or 1, right or 2**14, bottom or 2**20)
-
-
-@dataclass
-class Worksheet:
-    """One sheet, and the ``part`` of the archive that holds it. Columns count from 0, as in the grid."""
-
-    title: str
-    part: str
-    hidden: bool
-    styles: Sequence[Style]  # the workbook's
-    grid: Grid = field(default_factory=dict)
-    hidden_rows: set[int] = field(default_factory=set)
-    hidden_columns: set[int] = field(default_factory=set)
-    merged: list[Range] = field(default_factory=list)
-    last_formulas: dict[int, int] = field(default_factory=dict)  # by column, the last row that has one
-    percent_styles: dict[int, int] = field(default_factory=dict)  # by column, that of its last percentage
 
 
 class _Refusal(Exception):
@@ -115,6 +76,12 @@ def read_workbook(content: bytes, path: Path, titles: Sequence[str] = ()) -> lis
         raise ValueError(f"{path} {error}") from None
     except _DAMAGED:
         raise ValueError(f"{path} is not a workbook that can be read; save it as .xlsx, with no password.") from None
+
+
+def range_at(reference: str) -> Range:
+    """Return the range that a text such as A1:C3 or A:C stands for."""
+    left, top, right, bottom = range_boundaries(reference)
+    return Range(left or 1, top or 1, right or 2**14, bottom or 2**20)
 
 
 class _Book:
@@ -169,7 +136,7 @@ class _Book:
                 first, last = int(element.attrib["min"]), int(element.attrib["max"])
                 sheet.hidden_columns.update(range(first - 1, min(last, MAX_COLUMNS)))
             elif element.tag == f"{{{SHEET_MAIN_NS}}}mergeCell":
-                sheet.merged.append(Range.at(element.attrib["ref"]))
+                sheet.merged.append(range_at(element.attrib["ref"]))
         self._merge(sheet.merged, texts)
         width = max((max(cells) + 1 for cells in texts.values() if cells), default=0)
         for row in sorted(row for row in texts if texts[row]):

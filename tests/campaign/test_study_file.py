@@ -140,6 +140,7 @@ def test_a_named_reference_weighs_the_contexts(load, reference, weights):
         ("outcome: y", "outcome: {y: {at_least: 2, at_most: 1}}", "outcome.y: An outcome needs at_least < at_most"),
         ("[a, b]", "[a, b], blank: none", "blank: 'none' is not a level"),
         ("0.5", "1\nforbidden: [{z: 1}]", "forbidden.0: 'z' is not one of"),
+        ("0.5", "1\nforbidden: [{c: [a, =b]}]", "forbidden.0.c.1: '=b' could run as a formula"),
         ("high: 1", "high: 1, levels: [a]", "parameters.x: give either levels, or low and high"),
         ("high: 1", "high: 1.5, type: Integer", "parameters.x: 1.5 is not a whole number"),
         ("radius: 0.5", "", "radius: Field required"),
