@@ -165,13 +165,10 @@ def _table(grid: Grid, top: int, delimiter: str, columns: Columns) -> Table:
         widest, record = len(cells), header.record(cells)
         if delimiter == ",":  # where no number shows a decimal point, a surplus cell may come from a decimal comma
             widest = 0 if not has_points and _DECIMAL_COMMA.search(",".join(cells)) else usual_width
-        if doubts := [
-            Mistake(cell.cause, name) for name, cell in record.items() if isinstance(cell, spelling.Doubtful)
-        ]:
-            mistakes[number] = doubts[0]
-        elif cause := _other_row(cells, record, under_header, number == last, columns) or _misfit(
-            cells, header, widest, columns
-        ):
+        cause = _other_row(cells, record, under_header, number == last, columns)
+        if mistake := _doubt(record):
+            mistakes[number] = mistake
+        elif cause := cause or _misfit(cells, header, widest, columns):
             mistakes[number] = Mistake(cause)
         elif any(record.values()) and columns.skips(record):
             skipped.append(number)
@@ -181,6 +178,11 @@ def _table(grid: Grid, top: int, delimiter: str, columns: Columns) -> Table:
         if len(records) > MAX_ROWS and columns.are_experiments:
             raise ValueError(f"row {number}: {TOO_MANY}")
     return Table(grid, delimiter, header, records, skipped, mistakes)
+
+
+def _doubt(record: Record) -> Mistake | None:
+    doubts = (Mistake(cell.cause, name) for name, cell in record.items() if isinstance(cell, spelling.Doubtful))
+    return next(doubts, None)
 
 
 def _other_row(cells: list[str], record: Record, first: bool, last: bool, columns: Columns) -> str | None:

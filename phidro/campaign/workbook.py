@@ -111,19 +111,23 @@ class _Book:
         self.merged_rows = 0
 
     def sheets(self, titles: Sequence[str]) -> list[Worksheet]:
-        """Return the sheets, still without their cells. Like a spreadsheet, take a title in any letter case."""
+        """Return the sheets, still without their cells. A title may be in another letter case."""
         sheets = {
-            tidy(sheet.name).casefold(): Worksheet(sheet.name, link.target, sheet.state != "visible", self.styles)
+            sheet.name: Worksheet(sheet.name, link.target, sheet.state != "visible", self.styles)
             for sheet, link in self.reader.parser.find_sheets()
             if link.Type.endswith("/worksheet")
         }
         if not sheets:
             raise _Refusal("has no sheet of cells.")
-        wanted = {tidy(title).casefold(): title for title in titles}
-        for key, title in wanted.items():
-            if key not in sheets:
-                raise _Refusal(f"has no sheet {title!r}; {hint(title, [each.title for each in sheets.values()])}")
-        return [sheets[key] for key in wanted or sheets]
+        named = []
+        for title in titles:
+            alike = (
+                [title] if title in sheets else [name for name in sheets if tidy(name).casefold() == title.casefold()]
+            )
+            if len(alike) != 1:
+                raise _Refusal(f"has no sheet {title!r}; {hint(title, list(sheets))}")
+            named += alike
+        return [sheets[name] for name in dict.fromkeys(named or sheets)]
 
     def filled(self, sheet: Worksheet) -> Worksheet:
         """Read a sheet's cells into it."""

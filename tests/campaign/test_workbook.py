@@ -108,6 +108,13 @@ def test_a_second_sheet_of_experiments_is_never_dropped(read, rows):
         read(book_of(runs=[HEADER, *CELLS], more=rows))
 
 
+def test_titles_that_differ_only_in_a_space_are_two_sheets(read):
+    book = book_of(**{"runs": [HEADER, CELLS[0]], "runs ": [HEADER, CELLS[1]]})
+    assert read(book, titles=["runs", "runs ", "runs"]).rows == ROWS
+    with pytest.raises(ValueError, match="both have the study's columns"):
+        read(book)
+
+
 def test_sheets_of_notes_plans_and_calibrations_are_passed_over(read):
     others = {
         "notes": [["We vary base, dose and T to raise the yield."], ["KOH", 0.85]],
