@@ -49,7 +49,11 @@ def _file_or(inline: Any) -> BeforeValidator:
     return BeforeValidator(validate)
 
 
-_Rows = Annotated[list[dict[Text, Text]], Field(max_length=5 * _MAX_LISTED)]
+_Rows = Annotated[list[dict[Text, Text]], Field(max_length=5 * _MAX_LISTED, fail_fast=True)]
+_TEXT, _TEXTS = TypeAdapter[str](Text), TypeAdapter[list[str]](Annotated[list[Text], Field(fail_fast=True)])
+_Texts = Annotated[
+    Any, BeforeValidator(lambda given: (_TEXTS if isinstance(given, list) else _TEXT).validate_python(given))
+]
 
 
 class Variable(Document):
@@ -142,7 +146,9 @@ class WeightedContext(Document):
     weight: NonNegativeFloat = 1
 
 
-_LISTED = TypeAdapter[list[WeightedContext]](Annotated[list[WeightedContext], Field(max_length=_MAX_LISTED)])
+_LISTED = TypeAdapter[list[WeightedContext]](
+    Annotated[list[WeightedContext], Field(max_length=_MAX_LISTED, fail_fast=True)]
+)
 _OUTCOMES = TypeAdapter[dict[str, Measured]](Annotated[dict[Text, Measured], Field(min_length=1, max_length=10)])
 
 
@@ -159,11 +165,12 @@ class Study(Document):
     reference: str | list[WeightedContext] = "observed"
     choose_context: bool = False
     constraints: list[Constraint] = Field(default=[], max_length=_MAX_NAMES)
-    forbidden: list[dict[Text, list[Text] | Text]] = Field(default=[], max_length=_MAX_LISTED)
+    forbidden: list[dict[Text, _Texts]] = Field(default=[], max_length=_MAX_LISTED, fail_fast=True)
     candidates: Annotated[Any, _file_or(_Rows)] = None
     input_noise: dict[Text, float] = Field(default={}, max_length=_MAX_NAMES)
     n_initial: PositiveInt | None = None
     seed: int = 0
+    sheets: list[str] = Field(default=[], max_length=_MAX_LISTED)
 
     def optimizer(self, data: Path | str | None = None) -> Optimizer:
         """Return the study's optimizer, which has been told the experiments in a data file if one is given."""
@@ -185,7 +192,7 @@ class Study(Document):
             n_initial=self.n_initial,
         )
         if data is not None:
-            optimizer.tell(Sheet.read(Path(data), columns).rows)
+            optimizer.tell(Sheet.read(Path(data), columns, self.sheets).rows)
         return optimizer
 
     @cached_property
@@ -198,7 +205,7 @@ class Study(Document):
         blanks = {name: variable.blank for name, variable in variables.items() if variable.blank is not None}
         controls = [name for name, variable in variables.items() if variable.skip_blank]
         unwanted = outcomes.keys() - wanted_of(outcomes)
-        columns = Columns(parameters, contexts, list(outcomes), blanks, controls, unwanted=unwanted)
+        columns = Columns(parameters, contexts, list(outcomes), blanks, controls, unwanted=unwanted, expected=outcomes)
         _values(columns, blanks, "blank")
         return columns
 
@@ -257,10 +264,15 @@ class Study(Document):
     @classmethod
     def _name_or_settings(cls, given: Any) -> str | dict[str, Measured]:
         if isinstance(given, str):
-            return TypeAdapter(Text).validate_python(given)
+            return _TEXT.validate_python(given)
         return _OUTCOMES.validate_python(
             {n: its or {} for n, its in given.items()} if isinstance(given, dict) else given
         )
+
+    @field_validator("sheets", mode="before")
+    @classmethod
+    def _one_or_several(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given
 
     @field_validator("reference", mode="before")
     @classmethod
@@ -286,7 +298,9 @@ def _values(columns: Columns, texts: dict[str, Any], place: str) -> Row:
     def value(name: str, text: Any) -> Any:
         if name not in columns.parameters and name not in columns.contexts:
             raise ValueError(f"{name!r} is not one of {[*columns.parameters, *columns.contexts]}")
-        return [value(name, each) for each in text] if isinstance(text, list) else columns.value(name, text, Mark("."))
+        if isinstance(text, list):
+            return [value(name, each) for each in dict.fromkeys(text)]
+        return columns.value(name, text, Mark("."))
 
     try:
         return {name: value(name, text) for name, text in texts.items()}
