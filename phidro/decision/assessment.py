@@ -8,13 +8,12 @@ from torch import Tensor
 
 from phidro.batches import best_first, distinct, repeats, take
 from phidro.decision.recommender import RIVALS_APART, Recommender
-from phidro.decision.samples import SAMPLES, coupled, median, summary
+from phidro.decision.samples import FEWER, SAMPLES, coupled, median, summary
 from phidro.kernels import largest_differences
 from phidro.policy.task import Task
 
 _LEADERS = 5
 _SURE = 0.95  # the chance that no decision is better by more than the possible gain
-_FEWER = 4  # times fewer samples are drawn of the decisions that are no leaders
 
 
 class Figures(NamedTuple):
@@ -36,10 +35,11 @@ def figures(recommender: Recommender, x: Tensor) -> Figures:
     task = recommender.task
     shortlist = recommender.contenders(x) if task.n_goals == 1 else x
     samples = _JointSamples(recommender, shortlist)
-    joint = samples.draw(SAMPLES if shortlist.shape[1] <= _LEADERS else SAMPLES // _FEWER)
+    in_full = shortlist.shape[1] <= _LEADERS or recommender.samples.n_samples < SAMPLES
+    joint = samples.draw(SAMPLES if in_full else SAMPLES // FEWER)
     regions = _regions(task, shortlist, joint)
     leaders = _likeliest(_chances(task, shortlist, joint, regions))[:, :_LEADERS]
-    if shortlist.shape[1] > _LEADERS:
+    if not in_full:
         joint = samples.refined(joint, leaders)
     chances = _chances(task, shortlist, joint, regions)
     leaders = take(leaders, _likeliest(take(chances, leaders)))
@@ -68,17 +68,18 @@ class _JointSamples:
         self.ranks = [self.samples.ranks(shortlist, model) for model in models]
 
     def draw(self, n: int, positions: Tensor | None = None) -> Tensor:
-        """Return those of all the decisions or of some, from n samples that each stand for as many as it takes."""
+        """Return those of all the decisions or of some, from n samples."""
         decisions = self.shortlist if positions is None else take(self.shortlist, positions)
-        drawn = self.samples.values(decisions, n, self._quantities).repeat_interleave(SAMPLES // n, 2)
-        drawn = drawn.unflatten(-1, (-1, 2))
+        drawn = self.samples.values(decisions, n, self._quantities).unflatten(-1, (-1, 2))
+        if not self.ranks:
+            return drawn
+        by_place = dict[int, Tensor]()
         for model, ranks in enumerate(self.ranks):
             places = [place for place, each in enumerate(self.task.objectives) if each.model == model]
             its = torch.cat([drawn[..., place, :] for place in places], -1)
             its = coupled(its, ranks if positions is None else take(ranks, positions))
-            for place, pair in zip(places, its.split(2, -1), strict=True):
-                drawn[..., place, :] = pair
-        return drawn
+            by_place |= dict(zip(places, its.split(2, -1), strict=True))
+        return torch.stack([by_place[place] for place in sorted(by_place)], -2)
 
     def refined(self, joint: Tensor, positions: Tensor) -> Tensor:
         """Return the tensor with all the samples drawn for some decisions."""

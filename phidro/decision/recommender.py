@@ -77,11 +77,14 @@ class Recommender:
         if self.criterion is not None:
             return self.ranked()[:, :1]
         search, ranked = self.task.search, self._rank(screen := self.screen(tradeoff))
-        if (affordable := _WORK // self.samples.cost) < 2:
+        if (affordable := _WORK // self.samples.cost) < _SHORTLIST[0]:
             return ranked[:, :1]
         if screen.has_limits and not search.domain.is_enumerated:
             for _ in range(2):
                 ranked = self._rank(screen := self._corrected(screen, ranked[:, :1]))
+        # The rays share the work, and leave most of it for their winners, which are all sampled in full.
+        if tradeoff is not None and (affordable := affordable // (4 * len(ranked))) < _SHORTLIST[0]:
+            return ranked[:, :1]
 
         def value(n: int, rough: bool = False) -> Score:
             return self.models.cautious(self.samples.score(tradeoff, n, rough), exploring=False, like=screen)
@@ -108,18 +111,21 @@ class Recommender:
     def contenders(self, x: Tensor) -> Tensor:
         """Return a decision, and then those that could well be better. A study with too few has its first again."""
         stage("Finding the rivals")
-        search, screen, most = self.task.search, self.screen(), _LISTED_CONTENDERS
+        search, screen = self.task.search, self.screen()
+        most = max(
+            min(_LISTED_CONTENDERS if search.domain.is_enumerated else _CONTENDERS, _WORK // self.samples.cost), 2
+        )
         try:
             others = self._rank(replace(screen, beta=4.0, caution=-2.0))
         except ValueError:  # a user's model whose posterior is not Gaussian has no such bound
             others = self._rank(screen)
         if not search.domain.is_enumerated:
-            value, most = self.models.cautious(screen, exploring=False), _CONTENDERS
+            value = self.models.cautious(screen, exploring=False)
             peaks, heights = search.improve(value, distinct(x, others, RIVALS_APART, 2 * most), climb=False)
             peaks = distinct(x, take(peaks, best_first(heights)), RIVALS_APART, _RIVALS)
-            others = torch.cat([peaks, contenders(search, others, value)], 1)
+            others = peaks if most <= _RIVALS else torch.cat([peaks, contenders(search, others, value)], 1)
         others = flagged_last(others.where((safe := self.models.is_safe(others))[..., None], x), ~safe)
-        return distinct(x, others, 0, max(min(most, _WORK // self.samples.cost), 2))
+        return distinct(x, others, 0, most)
 
     @torch.no_grad()
     def frontier(self) -> Tensor:
@@ -140,7 +146,9 @@ class Recommender:
             scores = self.screen(rays).at(every)
             every = take(every, best_first((scores - scores.amax(-1, keepdim=True)).amax(0, keepdim=True)))
             found = distinct(_unique(found), every, 0, min(_WORK // self.samples.cost, 4 * _LISTED_CONTENDERS))
-        goals, margins = task.split(self.samples.values(found := _unique(found)))
+        found, limited = _unique(found), task.n_goals < len(task.objectives)
+        values = self.samples.values(found) if limited else self.samples.medians(found)[:, :, None]
+        goals, margins = task.split(values)
         chances = (margins >= 0).all(-1).double().mean(-1)
         if chances.max() < 0.5:  # the likeliest to meet the limits or, if none has a chance, the nearest
             return take(found, (chances + 1e-6 * margins.amin(-1).mean(-1)).argmax(-1, keepdim=True))

@@ -18,7 +18,8 @@ from phidro.seeding import standard_normals
 from phidro.space import Score
 from phidro.surrogate.base import MEMBERS, Ensemble
 
-SAMPLES = 1024
+SAMPLES, FEWER = 1024, 4  # so many times fewer are drawn of a decision that is no leader, or that has many cells
+_MANY_CELLS = 2048
 DOUBT = 0.1  # the chance of breaking a limit from which a recommendation is marked down steeply
 
 # Turns samples of each outcome, (S, B, n, cells), into samples of k quantities, (S, B, n, k).
@@ -33,13 +34,16 @@ class RobustSamples:
         self._observations = {each.model: each.observations for each in task.objectives}
         self._rows = task.objectives[0].observations.points.shape[1]
         per_outcome = self._n * ((self._rows + ANCHORS) ** 2 + 2**15)
-        self.cost = len(ensembles) * per_outcome + SAMPLES * sum(ball.work for ball in task.balls)  # of a decision
+        self.n_samples = SAMPLES if self._n <= _MANY_CELLS else SAMPLES // FEWER
+        self.cost = len(ensembles) * per_outcome + self.n_samples * sum(ball.work for ball in task.balls)  # a decision
 
     def outcomes(self, x: Tensor, n: int = SAMPLES, shaken: bool = False, rough: bool = False) -> list[Tensor]:
-        """Return ``Ensemble.sample`` of each outcome. ``rough`` ones are of the guide alone."""
+        """Return ``Ensemble.sample`` of each outcome, with at most n samples. ``rough`` ones are of the guide alone."""
+        n = min(n, self.n_samples)
         samples, flat = [], folded(x, self._count)
         for model, ensemble in enumerate(self.ensembles):
-            normals = _normals(self._n + ANCHORS, model).on(x.device)[:n]
+            normals = _normals(self.n_samples, self._n + ANCHORS).on(x.device)
+            normals = normals[_order(self.n_samples, model).on(x.device)[:n]] if model else normals[:n]
             drawn = ensemble.guide.sample(flat, normals) if rough else ensemble.sample(flat, normals, shaken)
             samples.append(self._observations[model].possible(drawn).reshape(*x.shape[:2], -1, self._n))
         return samples
@@ -116,9 +120,10 @@ class RobustSamples:
 def coupled(samples: Tensor, ranks: Tensor) -> Tensor:
     """Return samples of one outcome, ``(S, M, n, k)``, with the first quantity in the order of some ``ranks``.
 
-    They are then joint over the decisions, each of which keeps its own exact distribution.
+    They are then joint over the decisions, each of which keeps its own exact distribution. Of fewer samples than
+    ranks, each comes several times.
     """
-    by_member = samples.unflatten(2, (MEMBERS, -1))
+    by_member = samples.repeat_interleave(SAMPLES // samples.shape[2], 2).unflatten(2, (MEMBERS, -1))
     order = by_member[..., 0].argsort(stable=True).gather(-1, ranks)
     return by_member.take_along_dim(order[..., None], 3).flatten(2, 3)
 
@@ -161,11 +166,14 @@ def _smoothing(n: int, level: float) -> Constant:
 
 
 @lru_cache(maxsize=4)
-def _normals(width: int, outcome: int) -> Constant:
+def _normals(n: int, width: int) -> Constant:
+    return Constant(standard_normals(n, width, 0, torch.device("cpu")).double())
+
+
+@cache
+def _order(n: int, outcome: int) -> Constant:
     """Each outcome has the same normals in another order, which makes the outcomes independent."""
-    normals = standard_normals(SAMPLES, width, 0, torch.device("cpu")).double()
-    order = torch.randperm(SAMPLES, generator=torch.Generator().manual_seed(outcome), device="cpu")
-    return Constant(normals[order] if outcome else normals)
+    return Constant(torch.randperm(n, generator=torch.Generator().manual_seed(outcome), device="cpu"))
 
 
 @lru_cache(maxsize=8)

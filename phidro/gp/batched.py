@@ -222,28 +222,43 @@ class BatchedGP:
         What the anchors leave unexplained in the others is independent.
         """
         normals, variance = normals.unsqueeze(-3), self.kernel.variance[..., None]
-        whitened, mean = self._by_cell(self._whitened(in_x)), self._times(in_x, self.regression.alpha)
-        anchors, prior = self._anchors
+        mean, (anchors, prior) = self._times(in_x, self.regression.alpha), self._anchors
         if anchors is None:
+            whitened = self._by_cell(self._whitened(in_x))
             root = _root(prior[:, None] - whitened @ whitened.mT, variance)
             return (normals[..., : root.shape[-1]] @ root.mT).add_(mean[:, :, None])
-        covariance = prior[:, None] - (anchors[:, None] @ whitened) @ whitened.mT  # (G, B, anchors, n)
+        with_anchors, by_cell = self._explained_with(anchors[:, None], in_x)
+        covariance = prior[:, None] - with_anchors  # (G, B, anchors, n)
         root = _root(covariance @ anchors[:, None].mT, variance)
         loadings = torch.linalg.solve_triangular(root, covariance, upper=False)
-        rest = self._own_variance[:, None] - _squared_norm(whitened) - (loadings * loadings).sum(-2)
+        rest = self._own_variance[:, None] - by_cell - (loadings * loadings).sum(-2)
         shared, own = normals.tensor_split([ANCHORS], -1)
         return (shared @ loadings).addcmul_(own, rest.clamp(min=1e-300).sqrt()[:, :, None]).add_(mean[:, :, None])
 
+    def _explained_with(self, anchors: Tensor, in_x: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """Return what the rows explain of each cell's covariance with the anchors, and of its variance."""
+        whitened = self._whitened(in_x).unflatten(1, (-1, self.n_errors)).flatten(2, 3)  # by error, then by context
+        weights = anchors.unflatten(-1, (-1, self.n_errors)).mT.flatten(-2)
+        parts = torch.cat([(weights @ whitened) @ whitened.mT, _squared_norm(whitened)[:, :, None]], 2)
+        parts = parts.unflatten(-1, (self.n_errors, -1)).mT.flatten(-2)
+        return parts[:, :, :-1], parts[:, :, -1]
+
     def prior_covariance(self, cells: Tensor | None = None) -> Tensor:
-        """Return that of some cells of one candidate, ``(G, k)``, or of all, with all its cells: ``(G, k, n)``."""
-        if self.errors is None:
-            rows = self.contexts if cells is None else self.contexts.take_along_dim(cells[..., None], 1)
-            return total(self.kernel.in_c(rows, self.contexts))
+        """Return that of some contexts, ``(G, k)``, or of all, with all the contexts: ``(G, k, m)``."""
+        rows = self.contexts if cells is None else self.contexts.take_along_dim(cells[..., None], 1)
+        return total(self.kernel.in_c(rows, self.contexts))
+
+    def _times_prior(self, weights: Tensor) -> Tensor:
+        """Return ``(G, k, n)`` times the prior covariance of a candidate's pairs of a context and an error."""
+        table = weights.unflatten(2, (-1, self.n_errors))
+        return total(in_c[:, None] @ table @ in_x[:, None] for in_x, in_c in self._prior_factors).flatten(2)
+
+    @constant
+    def _prior_factors(self) -> list[tuple[Tensor, Tensor]]:
+        assert self.errors is not None
         errors = self.errors.expand(len(self.contexts), -1, -1)
-        in_x = (each[:, None, :, None, :] for each in self.kernel.in_x(errors, errors))
-        in_c = (each[:, :, None, :, None] for each in self.kernel.in_c(self.contexts, self.contexts))
-        whole = _products(in_x, in_c).flatten(3).flatten(1, 2)
-        return whole if cells is None else whole.take_along_dim(cells[..., None], 1)
+        in_x = (each.expand(-1, self.n_errors, self.n_errors) for each in self.kernel.in_x(errors, errors))
+        return list(zip(in_x, self.kernel.in_c(self.contexts, self.contexts), strict=True))
 
     @property
     def _own_variance(self) -> Tensor:
@@ -258,17 +273,20 @@ class BatchedGP:
         cells are their own anchors.
         """
         cells, n = self.contexts, self.contexts.shape[1] * self.n_errors
+        every = torch.arange(n, device=cells.device).expand(len(cells), -1)
         if n <= ANCHORS + ANCHORS // 2:
-            return None, self.prior_covariance()
+            identity = (every[..., None] == every[:, None]).to(cells)
+            return None, self.prior_covariance() if self.errors is None else self._times_prior(identity)
         if self.errors is not None:
             errors = self.errors.repeat(len(cells), cells.shape[1], 1)
             cells = torch.cat([cells.repeat_interleave(self.n_errors, 1), errors], -1)
         chosen = farthest_first(cells, ANCHORS - 1)
-        every = torch.arange(n, device=cells.device).expand(len(cells), -1)
-        blocks = every.split(max(self._entries // (len(cells) * n), 64) if self.errors is None else n, 1)
-        average = total(self.prior_covariance(block).sum(1, keepdim=True) for block in blocks) / n
         weights = (chosen[..., None] == every[:, None]).to(cells)
-        weights = torch.cat([weights, torch.full_like(average, 1 / n)], 1)
+        weights = torch.cat([weights, torch.full_like(weights[:, :1], 1 / n)], 1)
+        if self.errors is not None:
+            return weights, self._times_prior(weights)
+        blocks = every.split(max(self._entries // (len(cells) * n), 64), 1)
+        average = total(self.prior_covariance(block).sum(1, keepdim=True) for block in blocks) / n
         return weights, torch.cat([self.prior_covariance(chosen), average], 1)
 
     @constant
@@ -321,7 +339,9 @@ class BatchedGP:
         return [torch.cat(term, -1) for term in zip(*parts, strict=True)]
 
     def _prior_variance(self, weights: Tensor) -> Tensor:
-        if weights.shape[-1] <= _WHOLE_PRIOR or self.errors is not None:
+        if self.errors is not None:
+            return (self._times_prior(weights) * weights).sum(-1)
+        if weights.shape[-1] <= _WHOLE_PRIOR:
             return ((weights @ self._whole_prior) * weights).sum(-1)
         basis, rest = self._low_rank_prior
         return (weights @ basis.mT).square().sum(-1) + (weights.square() * rest).sum(-1)
@@ -378,6 +398,11 @@ class InterpolatedGP(BatchedGP):
             parts.append((self._spread @ (whitened @ whitened.mT) * self._spread).sum(-1))
         return torch.stack(parts, 1)
 
+    def _explained_with(self, anchors: Tensor, in_x: list[Tensor]) -> tuple[Tensor, Tensor]:
+        whitened, spread = self._whitened(in_x), self._spread[:, None]
+        with_nodes = spread @ (whitened @ whitened.mT)
+        return (anchors @ spread) @ with_nodes.mT, (with_nodes * spread).sum(-1)
+
     def _prior_variance(self, weights: Tensor) -> Tensor:
         table = self._by_error(weights)
         return ((table @ self._node_prior) * table).sum(-1)
@@ -386,7 +411,7 @@ class InterpolatedGP(BatchedGP):
         return weights @ self._spread
 
     def _by_cell(self, values: Tensor) -> Tensor:
-        return values @ self._spread.mT if values.ndim == 3 else self._spread[:, None] @ values
+        return values @ self._spread.mT
 
 
 def is_large(rows: int, contexts: int) -> bool:

@@ -21,9 +21,9 @@ MEMBERS = 8  # the most that an ensemble has
 _REMEMBERED = 4  # fits of one outcome: with and without the warp, on all the rows and on those of the last refit
 
 
-def ensemble_size(*sizes: int) -> int:
-    """Return how many members a study of so many rows and cells has. A large one leaves less open."""
-    return MEMBERS if max(sizes) <= 800 else MEMBERS // 2
+def ensemble_size(rows: int, cells: int = 1) -> int:
+    """Return how many members a study has. A large one leaves less open, and each member costs more."""
+    return 2 if cells * rows**2 > 2**31 else MEMBERS if max(rows, cells) <= 800 else MEMBERS // 2
 
 
 @dataclass(frozen=True, eq=False)
