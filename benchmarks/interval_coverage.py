@@ -1,4 +1,4 @@
-"""How often the 95% interval of a recommendation holds its true worst case, beside release 0.1.0.
+"""How often the 95% interval of a recommendation holds its true worst case, also with a user's model, and in 0.1.0.
 
     git worktree add ../phidro-0.1.0 724fb97
     python -m benchmarks.interval_coverage results/intervals
@@ -19,12 +19,17 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from botorch.models import SingleTaskGP
 
 import phidro
-from phidro import Categorical, Optimizer, Real
+from phidro import Categorical, Method, Optimizer, Real
 
 ROOT = Path(__file__).resolve().parents[1]
-CHECKOUTS = {"now": ROOT, "0.1.0": ROOT.parent / "phidro-0.1.0"}
+OWN = {  # these leave out the campaigns
+    "own fit": Method(fit=lambda model: Method().fit(model)),
+    "own model": Method(model=lambda inputs, outcomes, d_x: SingleTaskGP(inputs, outcomes)),
+}
+CHECKOUTS = dict.fromkeys(["now", *OWN], ROOT) | {"0.1.0": ROOT.parent / "phidro-0.1.0"}
 SEEDS, RADIUS = range(20), 0.5
 _HOST = "https://raw.githubusercontent.com"
 _DEEBO = f"{_HOST}/doyle-lab-ucla/ochem-data/e739f4d4d2002218fd225de5e8b2e6c235cabd6b/deebo"
@@ -80,13 +85,13 @@ def table(name: str) -> pd.DataFrame:
     return pd.read_csv(pooch.retrieve(url, digest, url.rpartition("/")[2], folder))[[*decision, *context, "yield"]]
 
 
-def measured(name: str, rows: int | str, seed: int) -> Study:
+def measured(name: str, rows: int | str, seed: int, method: Method | None = None) -> Study:
     """Random rows of a table, or a campaign of 100 that picks its contexts. Every context is equally likely."""
     data, (_, _, decision, context) = table(name), TABLES[name]
     kinds = [{column: Categorical(sorted(data[column].unique())) for column in side} for side in (decision, context)]
     reference, yields = data[context].drop_duplicates().to_dict("records"), data.set_index(decision + context)["yield"]
     options = {"choose_context": True, "n_initial": 10, "refit_every": 5} if rows == "campaign" else {}
-    optimizer = Optimizer(*kinds, "yield", radius=RADIUS, reference=reference, seed=seed, **options)
+    optimizer = Optimizer(*kinds, "yield", radius=RADIUS, reference=reference, seed=seed, method=method, **options)
     cells = yields.to_dict()
 
     def truth(row: dict) -> float:
@@ -99,7 +104,7 @@ def measured(name: str, rows: int | str, seed: int) -> Study:
     return optimizer, truth
 
 
-def synthetic(family: str, rows: int, seed: int) -> Study:
+def synthetic(family: str, rows: int, seed: int, method: Method | None = None) -> Study:
     """Random points of a function of x, z and c whose peak in x moves with c. The reference is the observed c."""
     random = np.random.default_rng(seed)
     start, drift, best_z = random.uniform([0.2, 0.2, 0.2], [0.6, 0.5, 0.8])
@@ -115,7 +120,9 @@ def synthetic(family: str, rows: int, seed: int) -> Study:
         "noise by c": 0.01 + 0.4 * points["c"] ** 4,
     }.get(family, 0.03)
     noise = 0.05 * random.standard_t(2, rows) if family == "heavy tails" else size * random.normal(size=rows)
-    optimizer = Optimizer(dict.fromkeys("xz", Real(0, 1)), {"c": Real(0, 1)}, "y", radius=RADIUS, seed=seed)
+    optimizer = Optimizer(
+        dict.fromkeys("xz", Real(0, 1)), {"c": Real(0, 1)}, "y", radius=RADIUS, seed=seed, method=method
+    )
     optimizer.tell(points.assign(y=points.apply(truth, axis=1) + noise))
     return optimizer, truth
 
@@ -131,8 +138,9 @@ def judge(optimizer: Optimizer, truth: Callable[[dict], float]) -> dict[str, flo
 def run(path: Path) -> None:
     """Append the studies that the file lacks, with the phidro that is imported."""
     path.touch()
-    for seed, (name, rows) in [*product(SEEDS, CASES)][len(path.read_text().splitlines()) :]:
-        result = judge(*(measured if name in TABLES else synthetic)(name, rows, seed))
+    cases = [case for case in CASES if path.stem not in OWN or case[1] != "campaign"]
+    for seed, (name, rows) in [*product(SEEDS, cases)][len(path.read_text().splitlines()) :]:
+        result = judge(*(measured if name in TABLES else synthetic)(name, rows, seed, OWN.get(path.stem)))
         with path.open("a") as file:
             print(json.dumps({"problem": name, "rows": str(rows), "seed": seed} | result), file=file)
 
