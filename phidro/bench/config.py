@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
-from phidro.ambiguity import CoverDistribution, CoverValue, as_distance, as_radius_rule
-from phidro.ambiguity.radius import check_rule
+from phidro.ambiguity import CoverDistribution, CoverValue, DecayingRadius, as_distance, as_radius_rule
+from phidro.ambiguity.radius import ConstantRadius, check_rule
 from phidro.divergences import check_radius
 from phidro.documents import Document
 from phidro.study.reference import ObservedReference, named_reference
@@ -107,7 +107,7 @@ class Evaluation(Document):
 class Config(Document):
     """Every method is run on every problem with every seed. The manual describes each key."""
 
-    format: Literal["1"] = "1"
+    format: Literal["1", "2"] = "2"
     problems: list[ProblemEntry] = Field(min_length=1)
     methods: list[MethodEntry] = Field(min_length=1)
     seeds: list[Annotated[int, Field(ge=0)]] = Field(min_length=1, max_length=_MAX_SEEDS)
@@ -157,13 +157,26 @@ class Config(Document):
             raise ValueError("choose_context needs 'reference: known'")
         for problem in problems:
             config = self.of(problem)
+            config._check_own_radius("evaluation", self.evaluation)
             check_radius(config.evaluation_ball[1], as_distance(config.evaluation_ball[0]))
             for method in (method for method in self.methods if problem in (method.problems or problems)):
+                config._check_own_radius(f"method {method.name!r}", method)
                 divergence, radius = config.ball_of(method)
                 check_rule(rule := as_radius_rule(radius), as_distance(divergence))
                 if self.reference == "known" and isinstance(rule, CoverValue | CoverDistribution):
                     raise ValueError("a covering radius needs a sample behind the reference; set 'reference: observed'")
         return self
+
+    def _check_own_radius(self, what: str, part: Evaluation | MethodEntry) -> None:
+        """Only 0, and a rule that knows the divergence, mean the same in another one. Format 1 passed any radius on."""
+        rule = as_radius_rule(self.radius)
+        has_units = isinstance(rule, ConstantRadius | DecayingRadius) and rule != ConstantRadius(0)
+        differs = as_distance(part.divergence or self.divergence) != as_distance(self.divergence)
+        if self.format != "1" and has_units and differs and part.radius is None:
+            raise ValueError(
+                f"give {what} a radius for {part.divergence}: the radius {self.radius} is for {self.divergence}, "
+                "and means something else in another divergence"
+            )
 
     def of(self, problem: str) -> Self:
         """Return the config with one problem's own settings in place."""

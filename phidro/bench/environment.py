@@ -1,17 +1,18 @@
 """The world that a method plays against: its contexts, and the true robust values that judge each step."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Self
+from typing import NamedTuple, Self
 
-import scipy.optimize
 import torch
 from torch import Tensor
 
 from phidro.ambiguity import Ball, as_distance
 from phidro.bench.config import Config
+from phidro.bench.optimum import Landscape
 from phidro.bench.problems import Problem, as_columns
 from phidro.space import Row, Space
 from phidro.study import SlidingWindow
@@ -19,15 +20,31 @@ from phidro.study.reference import WeightedContexts, given_contexts, observed_co
 
 _ENUMERATED = 100_000
 _PAIRS_AT_ONCE = 2**18
+_ROUGH_CONTEXTS = 128
+_RANDOM_DECISIONS = 1024
+_BEATING = 4  # of a run's decisions that beat the optimum, the best few are searched from
+ROUNDING = 1e-12  # of a value; its sums differ by less between one batch of decisions and another
+
+
+class Scores(NamedTuple):
+    """What an environment makes of a run's decisions."""
+
+    regrets: list[float]
+    random_regret: float  # of a decision that is drawn at random, at the end of the run
+    optima: dict[int, float]  # of a series, by the number of contexts seen
 
 
 @dataclass
 class Truth:
-    """A problem's function under one ball. ``rows`` are its contexts."""
+    """A problem's function under one ball. ``rows`` are its contexts.
+
+    The peaks are sought on ``rough``, if that is given, which has fewer contexts. They are always climbed here.
+    """
 
     problem: Problem
     ball: Ball
     rows: list[Row]
+    rough: "Truth | None" = None
 
     @classmethod
     def around(cls, problem: Problem, reference: WeightedContexts, config: Config) -> Self:
@@ -43,54 +60,55 @@ class Truth:
 
     def values(self, decisions: list[Row]) -> Tensor:
         """Return the true worst-case expectation of each decision."""
-        blocks = as_columns(self.problem.parameters, decisions).split(max(_PAIRS_AT_ONCE // len(self.ball.contexts), 1))
-        return torch.cat([self.ball.worst_case(self.problem.outcomes(x, self.contexts)).value for x in blocks])
-
-    def regrets(self, decisions: list[Row]) -> list[float]:
-        """Return how far each decision falls short of the optimum. A negative result is never clipped."""
-        return (self.optimum - self.values(decisions)).tolist()
+        return self._values(as_columns(self.problem.parameters, decisions))
 
     def regret(self, decision: Row) -> float:
-        """Return that of one decision."""
-        return self.regrets([decision])[0]
+        """Return how far a decision falls short of the optimum."""
+        return self.optimum - self.values([decision]).item()
+
+    def judge(self, decisions: list[Row]) -> list[float]:
+        """Return the regret of each decision. If any beats the optimum, that is first sought again from there."""
+        values = self.values(decisions)
+        best, places = values.topk(min(len(values), _BEATING))
+        if beating := places[best > self.optimum + ROUNDING * abs(self.optimum)].tolist():
+            self.optimum = max(best[0].item(), self._climb([decisions[place] for place in beating]))
+        return (self.optimum - values).clamp(min=0).tolist()
 
     @cached_property
     def optimum(self) -> float:
-        """The largest true value, found numerically."""
-        space = Space(self.problem.parameters)
-        if space.size <= _ENUMERATED:
-            return self.values(space.decode(space.grid())).max().item()
+        """The largest true value that is known."""
+        if self._space.size <= _ENUMERATED:
+            return self._spread.max().item()
+        peaks = (self.rough or self)._landscape.peaks()
+        return max(self._landscape.climb(peaks), self._climb(self.problem.starts))
 
-        def value(uniform: Tensor) -> Tensor:
-            return self.values(space.decode(space.from_unit(uniform)))
+    @property
+    def random_regret(self) -> float:
+        """The mean regret of a decision that is drawn at random. It is 0 if only rounding tells decisions apart."""
+        regret = self.optimum - self._spread.mean().item()
+        return regret if regret > ROUNDING * abs(self.optimum) else 0.0
 
-        return _zoom(value) if len(space.parameters) == 1 else _evolve(value, len(space.parameters))
+    @cached_property
+    def _spread(self) -> Tensor:
+        """The values of all decisions or, if there are too many, of evenly spread ones."""
+        space = self._space
+        points = space.grid() if space.size <= _ENUMERATED else space.sample(_RANDOM_DECISIONS, 0)
+        return self.values(space.decode(points))
 
+    @property
+    def _space(self) -> Space:
+        return Space(self.problem.parameters)
 
-def _zoom(value: Callable[[Tensor], Tensor]) -> float:
-    """Maximise on [0, 1] by ever finer grids around the best point, down to a spacing of 1e-10."""
-    low, high = 0.0, 1.0
-    for n in (513, 65, 65, 65, 65, 65):
-        grid = torch.linspace(low, high, n, dtype=torch.float64)
-        best, where = value(grid[:, None]).max(0)
-        low, high = grid[(where - 1).clamp(min=0)].item(), grid[(where + 1).clamp(max=n - 1)].item()
-    return best.item()
+    @property
+    def _landscape(self) -> Landscape:
+        return Landscape(self.problem.parameters, self._values)
 
+    def _climb(self, starts: Sequence[Row]) -> float:
+        return self._landscape.climb(self._landscape.points(starts)) if starts else -math.inf
 
-def _evolve(value: Callable[[Tensor], Tensor], d: int) -> float:
-    """Maximise on the unit cube by differential evolution, which needs no gradient, from the best Sobol points."""
-    sample = torch.quasirandom.SobolEngine(d, scramble=True, seed=0).draw(2048, dtype=torch.float64)
-    result = scipy.optimize.differential_evolution(
-        lambda population: -value(torch.as_tensor(population.T)).numpy(),
-        [(0, 1)] * d,
-        init=sample[value(sample).topk(12 * d).indices].numpy(),
-        tol=1e-9,
-        seed=0,
-        polish=False,
-        vectorized=True,
-        updating="deferred",
-    )
-    return -float(result.fun)
+    def _values(self, x: Tensor) -> Tensor:
+        blocks = x.split(max(_PAIRS_AT_ONCE // len(self.ball.contexts), 1))
+        return torch.cat([self.ball.worst_case(self.problem.outcomes(block, self.contexts)).value for block in blocks])
 
 
 class Environment:
@@ -100,11 +118,18 @@ class Environment:
         assert problem.reference is not None
         given = given_contexts(problem.reference, Space(problem.contexts), config.evaluation.contexts, 0)
         self.problem, self._truth, self.starts = problem, Truth.around(problem, given, config), dict[int, int]()
+        if len(given.rows) > 2 * _ROUGH_CONTEXTS:
+            few = given_contexts(problem.reference, Space(problem.contexts), _ROUGH_CONTEXTS, 0)
+            self._truth.rough = Truth.around(problem, few, config)
 
     @property
     def optimum(self) -> float | None:
-        """The best true value. It is found once, so ask for it before copies go to the workers."""
+        """The best true value that is known."""
         return self._truth.optimum
+
+    def prepare(self) -> None:
+        """Find what judges every run, so that the copies that go to the workers need not."""
+        self._truth.random_regret  # noqa: B018
 
     def resume(self, optimum: float | None, starts: Mapping[int, int]) -> None:
         """Keep to what finished runs were judged by."""
@@ -119,9 +144,10 @@ class Environment:
         """Return what judges the decision that follows the contexts ``seen``."""
         return self._truth
 
-    def regrets(self, seen: Sequence[Row], decisions: list[tuple[int, Row]]) -> list[float]:
-        """Return the regret of each decision, which comes with the number of contexts that were seen before it."""
-        return self._truth.regrets([decision for _, decision in decisions])
+    def scores(self, seen: Sequence[Row], start: int | None, decisions: list[tuple[int, Row]]) -> Scores:
+        """Judge a run's decisions. Each comes with the number of contexts that were seen before it."""
+        regrets = self._truth.judge([decision for _, decision in decisions])
+        return Scores(regrets, self._truth.random_regret, {})
 
 
 class Replay:
@@ -134,12 +160,16 @@ class Replay:
         assert problem.series is not None
         self.problem, self._series, self._config = problem, problem.series, config
         self.optimum: float | None = None
+        self._optima: dict[tuple[int | None, int], float] = {}  # by the start of a stretch and the contexts seen
         if config.reference == "known":
             raise ValueError("A series has no known distribution; set reference to observed, kde or window:N.")
         if config.initial + config.steps > len(problem.series):
             raise ValueError(f"The series has {len(problem.series)} entries, fewer than initial + steps.")
         self._last = len(problem.series) - config.initial - config.steps
         self.starts = {seed: i * self._last // max(len(config.seeds) - 1, 1) for i, seed in enumerate(config.seeds)}
+
+    def prepare(self) -> None:
+        """Each stretch has optima of its own, which are left to the workers."""
 
     def resume(self, optimum: float | None, starts: Mapping[int, int]) -> None:
         """Finished seeds keep their stretches. If the seeds have changed, each new one halves the widest gap."""
@@ -158,8 +188,15 @@ class Replay:
         recent = seen[-window.size :] if isinstance(window, SlidingWindow) else seen
         return Truth.around(self.problem, observed_contexts(recent, Space(self.problem.contexts)), self._config)
 
-    def regrets(self, seen: Sequence[Row], decisions: list[tuple[int, Row]]) -> list[float]:
-        return [self.truth(seen[:known]).regret(decision) for known, decision in decisions]
+    def scores(self, seen: Sequence[Row], start: int | None, decisions: list[tuple[int, Row]]) -> Scores:
+        regrets, optima = [], {}
+        for known, decision in decisions:
+            truth = self.truth(seen[:known])
+            if (start, known) in self._optima:
+                truth.optimum = self._optima[start, known]
+            regrets += truth.judge([decision])
+            optima[known] = self._optima[start, known] = truth.optimum
+        return Scores(regrets, truth.random_regret, optima)
 
 
 def environment_of(problem: Problem, config: Config) -> Environment | Replay:

@@ -26,7 +26,7 @@ _PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = [_PACKAGE, *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib"))]
 _SEARCH = (
     "kernels batches criteria seeding distributions divergences/* ambiguity/* gp/* space/* acquisition/* surrogate/* "
-    "policy/* decision/* study/* bench/methods"
+    "policy/* decision/* study/* bench/methods bench/trial"
 )
 _GENERATORS = np.random.RandomState, np.random.Generator, random.Random, torch.Generator
 _PROBES = 64

@@ -3,11 +3,12 @@
 import io
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import filelock
 import pandas as pd
@@ -125,10 +126,15 @@ class ResultFolder:
             self.write(f"runs/{_stem(run)}.json", outcome.model_dump_json() + "\n")
             (self.path / "failures" / f"{_stem(run)}.txt").unlink(missing_ok=True)
 
-    def failure(self, run: RunId) -> str | None:
-        """Return the last line of a failed run's traceback."""
-        path = self.path / "failures" / f"{_stem(run)}.txt"
-        return path.read_text(encoding="utf-8").strip().rpartition("\n")[2] if path.exists() else None
+    def failures(self) -> dict[RunId, str]:
+        """Return the error of each run that has failed: the line that follows the last frames of its traceback."""
+        errors = {}
+        for path in sorted(self.path.glob("failures/*,*,*.txt")):
+            problem, method, seed = map(unquote, path.stem.split(",", 2))
+            text = re.split(r'(?m)^  File ".*\n(?: .*\n)*', path.read_text(encoding="utf-8"))[-1]
+            if seed.isdecimal():
+                errors[RunId(problem, method, int(seed))] = text.strip().partition("\n")[0]
+        return errors
 
     def write(self, name: str, content: str | bytes) -> None:
         path = self.path / name

@@ -12,8 +12,10 @@ from torch.distributions import Distribution, Normal, TransformedDistribution, U
 from torch.distributions.transforms import AffineTransform, PowerTransform
 
 from phidro.divergences import as_numbers
-from phidro.space import Categorical, Parameter, Real, Row
+from phidro.space import Categorical, Parameter, Real, Row, Space
 from phidro.study.reference import GivenReference
+
+_LARGEST = 1e100  # of an outcome, as for ``Optimizer``; the worst case squares these numbers
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Problem:
             same leading shape, in their own units; a category is the position of its level.
         reference: The true distribution of the context, as for ``Optimizer``.
         series: In place of a distribution, the contexts in the order in which they occurred.
+        starts: Decisions from which the runner also seeks the optimum, such as one on a narrow peak.
     """
 
     parameters: Mapping[str, Parameter]
@@ -34,10 +37,18 @@ class Problem:
     function: Callable[[Tensor, Tensor], Tensor]
     reference: GivenReference | None = None
     series: Sequence[Row] | None = None
+    starts: Sequence[Row] = ()
 
     def __post_init__(self) -> None:
         if (self.reference is None) == (self.series is None):
             raise ValueError("A Problem needs either a reference or a series.")
+        if not (isinstance(self.starts, Sequence) and all(isinstance(start, Mapping) for start in self.starts)):
+            raise ValueError(f"starts must be a list of dicts, each with a value for {list(self.parameters)}.")
+        space = Space(self.parameters)
+        try:
+            object.__setattr__(self, "starts", [space.check(space.allowed(start)) for start in self.starts])
+        except ValueError as error:
+            raise ValueError(f"Among the starts, {error}.") from None
 
     def outcomes(self, x: Tensor, contexts: Tensor) -> Tensor:
         """Return f for each row of x in each context, ``(len(x), len(contexts))``."""
@@ -46,9 +57,14 @@ class Problem:
 
     def paired(self, x: Tensor, contexts: Tensor) -> Tensor:
         """Return f for each decision in its own context. Both have the same leading shape."""
-        values, shape = as_numbers(self.function(x, contexts)), tuple(x.shape[:-1])
-        if values.shape != shape or not values.isfinite().all():
-            raise ValueError(f"The problem's function must give finite values of shape {shape}; got {values}.")
+        values, shape = as_numbers(self.function(x, contexts)).detach().double(), tuple(x.shape[:-1])
+        if values.shape != shape:
+            raise ValueError(f"The problem's function must give values of shape {shape}; got {tuple(values.shape)}.")
+        if (bad := ~(values.abs() <= _LARGEST)).any():
+            raise ValueError(
+                f"The problem's function must give finite values, up to {_LARGEST:g}; got {values[bad][0]} "
+                f"at x = {x[bad][0].tolist()} and c = {contexts[bad][0].tolist()}."
+            )
         return values
 
 

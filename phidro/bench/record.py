@@ -1,13 +1,14 @@
 """A finished run: its experiments, and everything that produced them."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import pandas as pd
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from phidro.bench.config import Config
-from phidro.bench.environment import Environment, Replay
+from phidro.bench.environment import ROUNDING, Environment, Replay
 from phidro.campaign.spelling import is_inert
 from phidro.space import Categorical, Parameter, Row
 
@@ -25,6 +26,8 @@ class RunId(NamedTuple):
 class Experiment(BaseModel):
     """One query. Those of the initial design have steps up to 0, and no regrets. Format 1 kept only the measures."""
 
+    model_config = ConfigDict(allow_inf_nan=False)
+
     step: int
     outcome: float
     seconds: float
@@ -41,8 +44,12 @@ class Run(BaseModel):
     """What a result folder keeps of one run."""
 
     config: Config  # of this run alone
-    fingerprints: dict[str, str]  # of the code of the "problem", its "values", the "method" and "phidro"
+    fingerprints: dict[
+        str, str
+    ]  # of the code of the "problem", its "values", the "method" and "phidro"; and of "starts"
     optimum: float | None
+    optima: dict[int, float] = {}  # in its place for a series, by the number of contexts seen
+    random_regret: float | None = None  # the unit of normalised regret, which commit c97a017 did not store
     start: int | None = None  # of its stretch of a series
     provenance: dict[str, Any] = {}
     parameters: dict[str, list[str]] = {}  # the levels of each, if it has any
@@ -54,6 +61,8 @@ class Run(BaseModel):
         steps, last = [each.step for each in self.experiments if each.step > 0], self.config.steps
         if self.experiments and (steps != list(range(1, last + 1)) or self.experiments[-1].simple_regret is None):
             raise ValueError(f"it does not have steps 1 to {last}")
+        if any(None in (each.regret, each.cumulative_regret) for each in self.experiments if each.step > 0):
+            raise ValueError("a step has no regret")
         return self
 
     @property
@@ -79,27 +88,63 @@ class Run(BaseModel):
 
     def scored(self, environment: Environment | Replay) -> Self:
         """Return the run with the regrets that an environment gives its decisions."""
-        problem, total, experiments = environment.problem, 0.0, []
+        problem = environment.problem
         seen = [_as_row(problem.contexts, each.c) for each in self.experiments]
-        counted = [(i, each.x) for i, each in enumerate(self.experiments) if each.step > 0]
-        advised = [(i + 1, each.recommended) for i, each in enumerate(self.experiments) if each.recommended]
-        judged = [(known, _as_row(problem.parameters, x)) for known, x in counted + advised]
-        regrets = environment.regrets(seen, judged)
-        of_steps, of_advice = iter(regrets[: len(counted)]), iter(regrets[len(counted) :])
+        judged = [(known, _as_row(problem.parameters, x)) for known, x, _ in self._judged()]
+        regrets, random_regret, optima = environment.scores(seen, self.start, judged)
+        return self._with(regrets, optimum=environment.optimum, optima=optima, random_regret=random_regret)
+
+    def best_values(self) -> Iterator[tuple[Hashable, float]]:
+        """Yield each of the run's balls, with the best value that it knows there: an old run may beat its optimum."""
+        if self.optimum is not None:
+            yield self._ball(0), self.optimum - min(0, *(regret for _, _, regret in self._judged()))
+        yield from ((self._ball(known), optimum) for known, optimum in self.optima.items())
+
+    def against(self, optima: Mapping[Hashable, float]) -> Self:
+        """Return the run with its regrets measured from the optima of its balls, where those beat its own."""
+        own = self.optima if self.optimum is None else {0: self.optimum}
+        gains = {known: optima[self._ball(known)] - value for known, value in own.items()}
+        if all(gain <= ROUNDING * abs(own[known]) for known, gain in gains.items()):
+            return self
+        judged = [(regret, gains.get(known) or gains.get(0, 0)) for known, _, regret in self._judged()]
+        raised = {known: optima[self._ball(known)] for known in own}
+        unit = None if self.random_regret is None else self.random_regret + judged[-1][1]
+        regrets = [max(regret + gain, 0) for regret, gain in judged]
+        return self._with(regrets, optimum=raised.pop(0, None), optima=raised, random_regret=unit)
+
+    def _ball(self, known: int) -> Hashable:
+        """Equal for decisions that are judged in the same ball."""
+        return self.id.problem, self.start, known
+
+    def _judged(self) -> Iterator[tuple[int, Numbers, Any]]:
+        """Yield each decision that has a regret, in order: the contexts seen before it, its values, and that regret."""
+        for each in (each for each in self.experiments if each.step > 0):
+            known = self.config.initial + each.step - 1
+            yield known, each.x, each.regret
+            if each.recommended or each.simple_regret is not None:
+                yield known + 1, each.recommended, each.simple_regret
+
+    def _with(self, regrets: Iterable[float], **changes: Any) -> Self:
+        """Return the run with other regrets, in the order of ``_judged``."""
+        regrets, total, experiments = iter(regrets), 0.0, []
         for each in self.experiments:
             measures: dict[str, float] = {}
             if each.step > 0:
-                total += (regret := next(of_steps))
+                total += (regret := next(regrets))
                 measures = {"regret": regret, "cumulative_regret": total}
-            if each.recommended:
-                measures["simple_regret"] = next(of_advice)
+            if each.recommended or each.simple_regret is not None:
+                measures["simple_regret"] = next(regrets)
             experiments.append(each.model_copy(update=measures))
-        return self.model_copy(update={"experiments": experiments, "optimum": environment.optimum})
+        return self.model_copy(update=changes | {"experiments": experiments})
 
     def results(self) -> pd.DataFrame:
-        """Return the measures of each counted step."""
-        rows = [[getattr(each, name) for name in MEASURES] for each in self.experiments if each.step > 0]
-        return pd.DataFrame(rows, columns=MEASURES, dtype=float).astype({"step": int})
+        """Return the measures of each counted step, the experiments up to it, and the unit of normalised regret."""
+        rows = [
+            [*(getattr(each, name) for name in MEASURES), each.step + self.config.initial, self.random_regret]
+            for each in self.experiments
+            if each.step > 0
+        ]
+        return pd.DataFrame(rows, columns=[*MEASURES, "experiments", "unit"], dtype=float).astype({"step": int})
 
     def queries(self) -> pd.DataFrame:
         """Return every experiment, in the problem's own names and levels."""
@@ -115,6 +160,14 @@ class Run(BaseModel):
             if each.x
         ]
         return pd.DataFrame(rows, dtype=object)
+
+
+def best_known(runs: Iterable[Run]) -> dict[Hashable, float]:
+    """Return the best value that any of some comparable runs knows in each ball, for ``Run.against``."""
+    optima: dict[Hashable, float] = {}
+    for ball, value in (pair for run in runs for pair in run.best_values()):
+        optima[ball] = max(optima.get(ball, -math.inf), value)
+    return optima
 
 
 def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> str:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 
 import pandas as pd
@@ -16,8 +16,8 @@ from phidro.bench.curves import drawn
 from phidro.bench.environment import Environment, Replay, environment_of
 from phidro.bench.folder import ResultFolder, planned_runs
 from phidro.bench.lookup import find_problem
-from phidro.bench.record import MEASURES, Run, RunId, differences
-from phidro.bench.tables import RUN, as_latex, as_markdown, overall, summarize
+from phidro.bench.record import MEASURES, Run, RunId, best_known, differences
+from phidro.bench.tables import RUN, as_latex, as_markdown, overall, summarize, with_losses
 
 
 @dataclass(frozen=True)
@@ -64,19 +64,24 @@ def write_report(
     folders = [ResultFolder(Path(each)) for each in (out, *others)]
     target = _target(folders, into, "" if radius is None else "-".join(filter(None, [divergence, f"{radius:g}"])))
     by_folder = [folder.runs() for folder in folders]
-    if radius is not None:
-        by_folder = _rescored(by_folder, divergence, radius)
-    runs, missing, notes = _merged(folders, by_folder)
+    by_folder = _completed(by_folder) if radius is None else _rescored(by_folder, divergence, radius)
+    runs, left_out, notes = _merged(folders, by_folder)
+    optima = best_known(chain(*by_folder))
+    runs = {name: run.against(optima) for name, run in runs.items()}
+    missing = ["{}, {}, seed {}: ".format(*name) + (error or "not finished") for name, error in left_out.items()]
+    notes += _without_unit(runs)
     notes += "\nRuns left out:\n\n" + "".join(f"    {line}\n" for line in missing) if missing else ""
     target.claim_for_report()
     if not runs:
         target.write("summary.md", notes)
         return Report(pd.DataFrame(), missing, pd.DataFrame(), target.path)
 
-    results = _stacked(runs, lambda run: run.results().assign(experiments=lambda t: t["step"] + run.config.initial))
+    results = _stacked(runs, Run.results)
+    lost = pd.DataFrame([(*name, error is not None) for name, error in left_out.items()], columns=[*RUN, "failed"])
     # A series has no one optimum, and what counts there is the realised outcome.
-    table = summarize(results, with_outcomes=any(run.optimum is None for run in runs.values()))
-    ranking = overall(results, reach)
+    table = summarize(results, lost, with_outcomes=any(run.optimum is None for run in runs.values()))
+    ranking = overall(results, lost, reach)
+    labelled = results.assign(method=results["method"].map(with_losses(results["method"].unique(), lost)))
     files: dict[str, Callable[[], str | bytes]] = {
         "results.csv": lambda: results[RUN + MEASURES].to_csv(index=False, lineterminator="\n"),
         "summary.md": lambda: f"{as_markdown(table)}\n{as_markdown(ranking)}{notes}",
@@ -86,7 +91,7 @@ def write_report(
     if recorded := {name: run for name, run in runs.items() if run.parameters}:
         files["experiments.csv"] = lambda: _stacked(recorded, Run.queries).to_csv(index=False, lineterminator="\n")
     for stem, suffix in product(["regret", "regret_time"], ["png", "pdf"]):
-        files[f"{stem}.{suffix}"] = partial(drawn, results, stem == "regret_time", suffix)
+        files[f"{stem}.{suffix}"] = partial(drawn, labelled, stem == "regret_time", suffix)
     return Report(table, missing, ranking, target.path, _write_each(target, files))
 
 
@@ -102,8 +107,20 @@ def _target(folders: Sequence[ResultFolder], into: Path | None, ball: str) -> Re
     return target
 
 
+def _world(run: Run, worlds: dict[str, Environment | Replay]) -> Environment | Replay:
+    """Return what judges a run. Runs of one task share it."""
+    if (task := str((use := run.config.problems[0].use, run.task))) not in worlds:
+        problem = find_problem(use)
+        if run.parameters and fingerprint.of_values(problem) != run.fingerprints["values"]:
+            raise ValueError(f"{use} has changed since these runs, so it cannot rescore them.")
+        worlds[task] = environment_of(problem, run.config)
+    return worlds[task]
+
+
 def _rescored(by_folder: list[list[Run]], divergence: str | None, radius: float) -> list[list[Run]]:
     worlds: dict[str, Environment | Replay] = {}
+    if divergence is None and len(used := {run.config.evaluation_ball[0] for run in chain(*by_folder)}) > 1:
+        raise ValueError(f"These runs were judged in {' and '.join(sorted(used))}; give the radius its divergence.")
 
     def rescored(run: Run) -> Run:
         if not run.parameters:
@@ -111,19 +128,49 @@ def _rescored(by_folder: list[list[Run]], divergence: str | None, radius: float)
         ball = {"divergence": divergence or run.config.evaluation_ball[0], "radius": radius}
         evaluation = Evaluation.checked(run.config.evaluation.model_dump() | ball)
         run = run.model_copy(update={"config": run.config.model_copy(update={"evaluation": evaluation})})
-        if (task := str(run.task)) not in worlds:
-            problem = find_problem(use := run.config.problems[0].use)
-            if fingerprint.of_values(problem) != run.fingerprints["values"]:
-                raise ValueError(f"{use} has changed since these runs, so it cannot rescore them.")
-            worlds[task] = environment_of(problem, run.config)
-        return run.scored(worlds[task])
+        return run.scored(_world(run, worlds))
 
     return [[rescored(run) for run in runs] for runs in by_folder]
 
 
-def _merged(folders: Sequence[ResultFolder], by_folder: list[list[Run]]) -> tuple[dict[RunId, Run], list[str], str]:
-    """Return the runs by their labels, those that are missing, and notes. A name that means two methods is numbered."""
-    merged, left, notes = dict[RunId, Run](), dict[RunId, str](), ""
+def _completed(by_folder: list[list[Run]]) -> list[list[Run]]:
+    """Score again the runs that lack a random decision's regret. A plain report imports none of the user's code."""
+    worlds, unavailable = dict[str, Environment | Replay](), set[str]()
+
+    def completed(run: Run) -> Run:
+        if run.random_regret is not None or ":" in (use := run.config.problems[0].use) or use in unavailable:
+            return run
+        try:
+            world = _world(run, worlds)
+        except (OSError, ValueError):  # its data is out of reach, or it has changed
+            unavailable.add(use)
+            return run
+        if run.parameters:
+            return run.scored(world)
+        if run.optimum is None or world.optimum is None:
+            return run
+        return run.model_copy(update={"random_regret": world.truth([]).random_regret + run.optimum - world.optimum})
+
+    return [[completed(run) for run in runs] for runs in by_folder]
+
+
+def _without_unit(runs: Mapping[RunId, Run]) -> str:
+    if not (problems := dict.fromkeys(name.problem for name, run in runs.items() if run.random_regret is None)):
+        return ""
+    return (
+        f"\nNormalised regret leaves out runs on {', '.join(problems)}, which do not hold a random decision's regret. "
+        "`phidro run` with their config adds it to a folder of format 2.\n"
+    )
+
+
+def _merged(
+    folders: Sequence[ResultFolder], by_folder: list[list[Run]]
+) -> tuple[dict[RunId, Run], dict[RunId, str | None], str]:
+    """Return the runs by their labels, the error of each missing one that has failed, and notes.
+
+    A name that means two methods is numbered.
+    """
+    merged, left, notes = dict[RunId, Run](), dict[RunId, str | None](), ""
     for number, (folder, runs) in enumerate(zip(folders, by_folder, strict=True), 1):
         by_problem = {name.problem: run for name, run in merged.items()}
         by_seed = {(name.problem, name.seed): run for name, run in merged.items()}
@@ -135,9 +182,12 @@ def _merged(folders: Sequence[ResultFolder], by_folder: list[list[Run]]) -> tupl
             notes += f"\nMethods marked ({number}) are from folder {number}, and differ from those of the same name.\n"
         for run in runs:
             merged.setdefault(run.id._replace(method=labels.get(run.id.method, run.id.method)), run)
-        for each in planned_runs(folder.manifest()["config"]):
-            left[each._replace(method=labels.get(each.method, each.method))] = folder.failure(each) or "not finished"
-    missing = ["{}, {}, seed {}: ".format(*name) + cause for name, cause in left.items() if name not in merged]
+        # A seed that has failed still counts against its method once the config has dropped it.
+        failures, pairs = folder.failures(), {run.id[:2] for run in runs}
+        for each in [*planned_runs(folder.manifest()["config"]), *(each for each in failures if each[:2] in pairs)]:
+            name = each._replace(method=labels.get(each.method, each.method))
+            left[name] = failures.get(each, left.get(name))
+    missing = {name: error for name, error in left.items() if name not in merged}
     places = {problem: place for place, problem in enumerate(dict.fromkeys(name.problem for name in merged))}
     return dict(sorted(merged.items(), key=lambda pair: places[pair[0].problem])), missing, notes
 

@@ -12,12 +12,12 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from phidro.bench.config import Config
-from phidro.bench.environment import environment_of
+from phidro.bench.environment import Environment, Replay, environment_of
 from phidro.bench.fingerprint import Description, of_search, of_values
 from phidro.bench.folder import FORMAT, ResultFolder, planned_runs
 from phidro.bench.lookup import find_method, find_problem
 from phidro.bench.problems import Problem
-from phidro.bench.record import Run, RunId
+from phidro.bench.record import Run, RunId, best_known
 from phidro.bench.trial import Trial, sources_of
 from phidro.devices import usable
 
@@ -47,12 +47,13 @@ def run_config(
     }
     of_method = {entry.name: Description(methods[entry.name], entry.use) for entry in config.methods}
     values = {name: of_values(problem) for name, problem in problems.items()}
+    starts = {name: Description(problem.starts, "").digest for name, problem in problems.items()}
     modules = {"phidro"}.union(*(each.modules for each in [*of_problem.values(), *of_method.values()]))
     sources = sources_of(modules) if scheduler or jobs > 1 else {}
 
     def plan(run: RunId) -> Run:
         code = {"problem": of_problem[run.problem].digest, "method": of_method[run.method].digest}
-        marks = code | {"values": values[run.problem], "phidro": of_search()}
+        marks = code | {"values": values[run.problem], "starts": starts[run.problem], "phidro": of_search()}
         return Run(config=config.alone(*run), fingerprints=marks, optimum=None, **_levels(problems[run.problem]))
 
     plans, folder = [plan(run) for run in planned_runs(config)], ResultFolder(Path(out))
@@ -65,11 +66,11 @@ def run_config(
         folder.check(finished, plans)
         done = {run.id for run in finished}
         for name, environment in environments.items():
-            if its := [run for run in finished if run.id.problem == name]:
-                environment.resume(its[0].optimum, {run.id.seed: run.start for run in its if run.start is not None})
+            _resume(environment, starts[name], [run for run in finished if run.id.problem == name], folder)
         missing = defaultdict(list)
         for each in (each for each in plans if each.id not in done):
             environment = environments[each.id.problem]
+            environment.prepare()
             each.optimum, each.start = environment.optimum, environment.starts.get(each.id.seed)
             missing[each.id.problem, each.id.method].append(each)
         trials = [
@@ -78,6 +79,31 @@ def run_config(
         ]
         if trials or folder.manifest()["format"] == FORMAT:
             _play(trials, folder, config, finished, jobs, scheduler)
+            _settle(folder, config)
+
+
+def _resume(environment: Environment | Replay, starts: str, runs: list[Run], folder: ResultFolder) -> None:
+    """Keep to a problem's finished runs. If their optimum was not sought from these starts, they are scored again."""
+    if not runs:
+        return
+    outdated = [run for run in runs if run.parameters and run.fingerprints.get("starts") != starts]
+    optimum = None if outdated or runs[0].optimum is None else max(run.optimum or 0 for run in runs)
+    environment.resume(optimum, {run.id.seed: run.start for run in runs if run.start is not None})
+    scored = [run.scored(environment) for run in outdated]
+    optima = best_known(runs + scored)
+    for run in scored:
+        run.fingerprints["starts"] = starts
+        folder.save(run.id, run.against(optima))
+
+
+def _settle(folder: ResultFolder, config: Config) -> None:
+    """A run that beat the optimum has raised its own. Measure the others from that too."""
+    optima = best_known(runs := folder.runs())
+    settled = [run.against(optima) for run in runs]
+    for run in (new for old, new in zip(runs, settled, strict=True) if new is not old):
+        folder.save(run.id, run)
+    if settled:
+        folder.describe(config, settled)
 
 
 def _play(

@@ -1,6 +1,7 @@
 """The summary tables of a benchmark."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
@@ -9,11 +10,11 @@ import scipy.stats
 RUN = ["problem", "method", "seed"]
 
 
-def summarize(results: pd.DataFrame, with_outcomes: bool) -> pd.DataFrame:
+def summarize(results: pd.DataFrame, lost: pd.DataFrame, with_outcomes: bool) -> pd.DataFrame:
     """Return a table of text with a row per problem and method, in the order of the results.
 
     Figures are means over seeds ± their standard errors. Each "Δ" is the 95% t-interval of the difference from the
-    problem's first method, paired by seed.
+    problem's first method, paired by seed. ``lost`` has a row for each run without results, and says if it "failed".
     """
     runs = results.groupby(RUN, sort=False)
     measures = {"simple regret": runs["simple_regret"].last(), "cumulative regret": runs["cumulative_regret"].last()}
@@ -26,7 +27,8 @@ def summarize(results: pd.DataFrame, with_outcomes: bool) -> pd.DataFrame:
         by_method = {name: each.droplevel([0, 1]) for name, each in of_problem.groupby("method", sort=False)}
         first = next(iter(by_method.values()))
         for method, seeds in by_method.items():
-            row = {"problem": problem, "method": method, "seeds": str(len(seeds))}
+            losses = _losses(lost[(lost["problem"] == problem) & (lost["method"] == method)])
+            row = {"problem": problem, "method": method, "seeds": f"{len(seeds)}{losses}"}
             for position, name in enumerate(measures):
                 row[name] = _mean_and_error(seeds[name])
                 if position < 2:
@@ -35,36 +37,56 @@ def summarize(results: pd.DataFrame, with_outcomes: bool) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def overall(results: pd.DataFrame, reach: float) -> pd.DataFrame:
+def overall(results: pd.DataFrame, lost: pd.DataFrame, reach: float) -> pd.DataFrame:
     """Return a table of text with a row per method, over the problems that it ran on.
 
-    A problem's regrets are divided by its first method's mean at the first step. Ranks are by the last regret, within
-    each problem and seed. A run reaches a level at the checkpoint from which it stays at or below it.
+    Regrets are divided by their "unit", the regret of a random decision. Ranks are by the last regret, within each
+    problem and seed that all of its methods have. A run reaches a level at the checkpoint from which it stays at or
+    below it. A failed run ranks last, and reaches nothing.
     """
     checked = results.dropna(subset="simple_regret")
-    firsts = checked[checked["step"] == 1].groupby(RUN[:2], sort=False)["simple_regret"].mean()
-    units = checked["problem"].map(firsts.groupby("problem").first())
-    checked = checked.assign(share=checked["simple_regret"] / units.where(units > 0))
+    checked = checked.assign(share=checked["simple_regret"] / checked["unit"].where(checked["unit"] > 0))
     finals = checked.groupby(RUN, sort=False)[["simple_regret", "share"]].last()
-    finals["rank"] = finals.groupby(["problem", "seed"])["simple_regret"].rank()
     stays = checked[::-1].groupby(RUN, sort=False)["share"].cummax() <= reach
     needed = checked["experiments"].where(stays, math.inf).groupby([checked[key] for key in RUN]).min()
     finals["needed"] = needed.where(finals["share"].notna().reindex(needed.index))
-    rows = []
-    for method, runs in finals.groupby("method", sort=False):
-        counts = np.sort(runs["needed"].dropna())
+    if len(failed := lost.query("failed == True").set_index(RUN)[[]]):
+        finals = pd.concat([finals, failed.assign(simple_regret=math.inf, needed=math.inf)])
+    finals["rank"] = _ranks(finals["simple_regret"])
+    rows, n_problems = [], finals.index.unique("problem").size
+    for method, label in with_losses(results["method"].unique(), lost).items():
+        runs = finals.xs(method, level="method")
+        counts, covered = np.sort(runs["needed"].dropna()), runs.index.unique("problem").size
         middle = counts[(len(counts) - 1) // 2] if len(counts) else math.nan
+        median = "not reached" if middle == math.inf else f"{middle:.0f}" if len(counts) else ""
         rows.append(
             {
-                "method": method,
-                "problems": str(runs.index.unique("problem").size),
+                "method": label,
+                "problems": str(covered) if covered == n_problems else f"{covered} of {n_problems}",
                 "normalised regret": _over_problems(runs["share"].dropna()),
-                "rank": _over_problems(runs["rank"]),
-                f"experiments to reach {reach:g}": f"{middle:.0f}" if middle < math.inf else "not reached",
+                "rank": _over_problems(runs["rank"].dropna()),
+                f"experiments to reach {reach:g}": median,
                 "runs that reach it": f"{np.isfinite(counts).sum()} of {len(counts)}",
             }
         )
     return pd.DataFrame(rows)
+
+
+def with_losses(methods: Iterable[str], lost: pd.DataFrame) -> dict[str, str]:
+    """Return a label for each method that says how many of its runs are missing."""
+    return {method: method + _losses(lost[lost["method"] == method]) for method in methods}
+
+
+def _losses(lost: pd.DataFrame) -> str:
+    counts = {"failed": (failed := int(lost["failed"].sum())), "unfinished": len(lost) - failed}
+    return f" ({', '.join(f'{n} {what}' for what, n in counts.items() if n)})" if len(lost) else ""
+
+
+def _ranks(regrets: pd.Series) -> pd.Series:
+    """A seed that some methods lack would flatter the others, so it has no ranks."""
+    runs, by_seed = regrets.index.to_frame(index=False), regrets.groupby(["problem", "seed"])
+    everyone = runs.groupby("problem")["method"].transform("nunique").to_numpy()
+    return by_seed.rank().where(by_seed.transform("size") == everyone)
 
 
 def _over_problems(values: pd.Series) -> str:

@@ -24,7 +24,7 @@ from phidro.bench.problems import as_columns
 from phidro.bench.record import Experiment, Run, RunId, as_record
 from phidro.memory import free_bytes, shared_among
 from phidro.seeding import derive_seed
-from phidro.space import Row
+from phidro.space import Real, Row
 from phidro.study import Method, Optimizer, ask_each
 from phidro.study.answers import best_decisions
 from phidro.study.suggestions import ExhaustedError
@@ -37,6 +37,16 @@ _MOST_SEEDS = {"cpu": 64, "cuda": 1024}  # of a group; more would hardly be quic
 _ONE_RUN_PER_PROCESS = threading.Lock()  # the threads of a Dask worker share torch's global generator
 _FIRST_SEEN: dict[str, str] = {}  # the sources of modules when this worker first ran them
 _WARM: set[tuple[str, ...]] = set()  # the methods and problems that this process has run
+
+
+class _FineReal(Real):
+    """Suggestions are rounded for people, which would put a floor under regret.
+
+    This keeps four more digits. That is finer than any search, and still hides how a group has rounded its sums.
+    """
+
+    def unit(self, value: float) -> float:
+        return super().unit(value) / 1e4
 
 
 @dataclass(frozen=True)
@@ -92,8 +102,12 @@ class Trial:
     def optimizer(self, seed: int) -> Optimizer:
         config, problem = self.plans[0].config, self.environment.problem
         divergence, radius = config.ball_of(config.methods[0])
+        finer = {
+            name: _FineReal(kind.low, kind.high, kind.log, kind.step) if isinstance(kind, Real) else kind
+            for name, kind in problem.parameters.items()
+        }
         return Optimizer(
-            problem.parameters,
+            finer,
             problem.contexts,
             _OUTCOME,
             divergence=divergence,
@@ -143,7 +157,8 @@ class Trial:
         problem, index = self.environment.problem, step + self.plans[0].config.initial - 1
         for play in plays:
             if play.waiting:  # if not, a small problem without noise has nothing left, and the last one is repeated
-                play.row = play.contexts[index] | play.waiting.pop(0)
+                play.suggested = play.waiting.pop(0)
+            play.row = play.contexts[index] | play.suggested
         for play, outcome in self._measured(plays):
             x, c = (as_record(kinds, play.row) for kinds in (problem.parameters, problem.contexts))
             observed = outcome + play.noise[index]
@@ -208,7 +223,8 @@ class _Play:
     contexts: Sequence[Row]
     waiting: list[Row] = field(default_factory=list)  # experiments that were suggested, and are yet to be run
     seconds: float = 0.0  # that each of them took to suggest
-    row: Row = field(default_factory=dict)  # the latest one
+    suggested: Row = field(default_factory=dict)  # the latest one
+    row: Row = field(default_factory=dict)  # the same with its context
     experiments: list[Experiment] = field(default_factory=list)
     error: Exception | None = None
 
