@@ -106,6 +106,7 @@ class Truth:
     def _climb(self, starts: Sequence[Row]) -> float:
         return self._landscape.climb(self._landscape.points(starts)) if starts else -math.inf
 
+    @torch.no_grad()
     def _values(self, x: Tensor) -> Tensor:
         blocks = x.split(max(_PAIRS_AT_ONCE // len(self.ball.contexts), 1))
         return torch.cat([self.ball.worst_case(self.problem.outcomes(block, self.contexts)).value for block in blocks])

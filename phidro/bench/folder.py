@@ -165,7 +165,7 @@ class ResultFolder:
         with _whole(path := self._file(run, "csv")):
             if not (text := path.read_text(encoding="utf-8-sig")).endswith("\n"):
                 raise ValueError("its last line is cut short")
-            table = pd.read_csv(io.StringIO(text), usecols=MEASURES, dtype=float, float_precision="round_trip")
+            table = pd.read_csv(io.StringIO(text), usecols=MEASURES, dtype=object).astype(float)  # to the last digit
             if table.empty or table.drop(columns="simple_regret").isna().any(axis=None):
                 raise ValueError("it lacks some numbers")
             return Run(

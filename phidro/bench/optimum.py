@@ -97,7 +97,7 @@ class Landscape:
             # Beyond the cube lies its mirror image, since a simplex that is clipped to a face never leaves it.
             found = scipy.optimize.minimize(lambda x: -self(_folded(x)), point, method="Nelder-Mead", options=options)
             point, gain, best = _folded(found.x), -found.fun - best, max(best, -float(found.fun))
-            if gain <= 1e-10 * abs(best):
+            if gain <= 1e-10 * (abs(best) + np.ptp(self(simplex))):
                 break
         return best
 

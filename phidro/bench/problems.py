@@ -57,7 +57,7 @@ class Problem:
 
     def paired(self, x: Tensor, contexts: Tensor) -> Tensor:
         """Return f for each decision in its own context. Both have the same leading shape."""
-        values, shape = as_numbers(self.function(x, contexts)).detach().double(), tuple(x.shape[:-1])
+        values, shape = as_numbers(self.function(x, contexts)).double(), tuple(x.shape[:-1])
         if values.shape != shape:
             raise ValueError(f"The problem's function must give values of shape {shape}; got {tuple(values.shape)}.")
         if (bad := ~(values.abs() <= _LARGEST)).any():

@@ -146,10 +146,14 @@ def _completed(by_folder: list[list[Run]]) -> list[list[Run]]:
             unavailable.add(use)
             return run
         if run.parameters:
-            return run.scored(world)
+            return (scored := run.scored(world)).against(best_known([run, scored]))
         if run.optimum is None or world.optimum is None:
             return run
-        return run.model_copy(update={"random_regret": world.truth([]).random_regret + run.optimum - world.optimum})
+        # Format 1 has no decisions, and had other contexts stand for a continuous one. Listed ones are the same.
+        exact = isinstance(world.problem.reference, Sequence)
+        unit = world.truth([]).random_regret + (run.optimum - world.optimum) * exact
+        run, today = (run.model_copy(update=each) for each in ({"random_regret": unit}, {"optimum": world.optimum}))
+        return run.against(best_known([run, today])) if exact else run
 
     return [[completed(run) for run in runs] for runs in by_folder]
 

@@ -1,8 +1,12 @@
 """A user's own problems and methods, which configs name by import path."""
 
+import math
 import os
 import time
 from functools import partial
+
+import torch
+from botorch.acquisition import AcquisitionFunction
 
 import phidro
 from phidro.bench import Problem
@@ -50,6 +54,46 @@ def formulas():
 
 def with_options(label: str, count: int = 1, **untyped):
     return phidro.Method(raw_samples=count, criterion=partial(print, label, **untyped))
+
+
+def _one_number(function, **settings):
+    settings = settings if "series" in settings else {"reference": [{"c": 0}, {"c": 1}]} | settings
+    return Problem({"x": phidro.Real(0, 1)}, {"c": phidro.Real(0, 1)}, lambda x, c: function(x[..., 0]), **settings)
+
+
+def kink():
+    return _one_number(lambda x: -1000 * (x - 0.12345).abs())
+
+
+def needle(**settings):
+    """A slope up to 1, and a peak of 2 at 0.12345 that no grid finds."""
+    return _one_number(lambda x: x.maximum(2 - 1e4 * (x - 0.12345).abs()), **settings)
+
+
+def needle_in_a_series():
+    return needle(series=[{"c": i % 2} for i in range(20)])
+
+
+def needle_with_a_start():
+    return needle(starts=[{"x": 0.1235}])
+
+
+def aiming(at: float):
+    """A method that always runs and recommends one decision."""
+
+    class Aim(AcquisitionFunction):
+        def __init__(self, model, ball):
+            super().__init__(model)
+
+        def forward(self, X):
+            return -(X - at).abs().sum((-2, -1))
+
+    return phidro.Method(acquisition=Aim, criterion=Aim, raw_samples=16, num_restarts=1)
+
+
+def pit():
+    """It has no value near x = 0.12345 alone."""
+    return _one_number(lambda x: torch.where((x - 0.12345).abs() < 1e-5, math.inf, x).float())
 
 
 def trap():

@@ -3,7 +3,7 @@ from unittest.mock import patch
 import pytest
 from typer.testing import CliRunner
 
-from phidro.bench import load_config, run_config, write_report
+from phidro.bench import Config, load_config, run_config, write_report
 from phidro.bench.config import shipped_configs
 from phidro.bench.lookup import find_method
 from phidro.bench.measured import MEASURED
@@ -42,6 +42,19 @@ def test_a_file_as_people_save_it_means_the_same(tmp_path):
         ("[random]", "[{name: random, options: {beta: 1}}]", "takes no options"),
         ("[random]", "[{name: pointwise, options: {beta: []}}]", "from 1 to 100 settings"),
         ("[random]", "[{name: phidro, divergence: wasserstein, radius: schedule}]", "wasserstein has no phi"),
+        ("seeds: 2", "seeds: 2\nevaluation: {divergence: cvar}", "give evaluation a radius for cvar"),
+        ("[random]", "[{name: mean, divergence: kl}]", "give method 'mean' a radius for kl"),
+        ("[random]", "[{name: mean, divergence: [chi2, tv]}]", "give method 'mean divergence=tv' a radius"),
+        (
+            "[random]\nradius: 0.001",
+            "[{name: mean, divergence: kl}]\nradius: decay:2\nevaluation: {radius: 0}",
+            "the radius decay:2 is for chi2",
+        ),
+        (
+            "[ridge]\nmethods: [random]\nradius: 0.001",
+            "[{name: ridge, radius: 0.5}]\nmethods: [random]\nradius: 0\nevaluation: {divergence: cvar}",
+            "the radius 0.5 is for chi2",
+        ),
         (CLEAN, "", "must hold 'key: value' lines"),
         (CLEAN, "\udcb5", "not UTF-8"),
     ],
@@ -53,6 +66,16 @@ def test_a_mistake_gives_one_line_and_writes_nothing(tmp_path, old, new, message
     [line] = outcome.stderr.splitlines()
     assert message in line
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "radius"),
+    [({"radius": 0}, 0), ({"radius": "schedule"}, "schedule"), ({"radius": 1, "divergence": "kl"}, 1)],
+)
+def test_a_radius_passes_to_a_method_where_it_means_the_same(settings, radius):
+    parts = {"problems": ["ridge"], "methods": [{"name": "mean", "divergence": "kl"}], "evaluation": {"radius": 1}}
+    config = Config(seeds=1, initial=1, steps=1, **parts, **settings)
+    assert config.ball_of(config.methods[0]) == ("kl", radius)
 
 
 def test_options_reach_a_method_in_their_types_and_a_list_sweeps_one(tmp_path):

@@ -19,7 +19,7 @@ from phidro.bench import runner, trial
 from phidro.bench.fingerprint import Description, of_values
 from phidro.bench.folder import ResultFolder
 from phidro.bench.lookup import find_method, find_problem
-from phidro.bench.tables import overall
+from phidro.bench.tables import RUN, overall
 from phidro.surrogate import default as fitting
 from tests.bench.test_runner import OWN, invoke, results, run, same_results
 
@@ -263,13 +263,18 @@ def test_the_summary_over_problems():
         ("q", "a"): [2, 2, 2, 1],
         ("q", "b"): [1, 0, 0, 2],
     }
-    rows = [(*key, 0, i + 1, 10 + i, regret) for key, curve in curves.items() for i, regret in enumerate(curve)]
-    table = overall(
-        pd.DataFrame(rows, columns=["problem", "method", "seed", "step", "experiments", "simple_regret"]), 0.1
-    )
-    assert table.to_numpy().tolist() == [
-        ["a", "2", "0.3", "1.5", "13", "1 of 2"],
-        ["b", "2", "0.5", "1.5", "11", "1 of 2"],
+    curves = {(*key, 0): curve for key, curve in curves.items()} | {("p", "a", 1): [9, 9, 9, 3]}
+    rows = [(*key, i + 1, 10 + i, regret) for key, curve in curves.items() for i, regret in enumerate(curve)]
+    table = pd.DataFrame(rows, columns=[*RUN, "step", "experiments", "simple_regret"])
+    table["unit"] = table["problem"].map({"p": 10, "q": 2})
+    lost = pd.DataFrame([("p", "b", 1, False)], columns=[*RUN, "failed"])
+    assert overall(table, lost, 0.1).to_numpy().tolist() == [  # a seed that only one method has is not ranked
+        ["a", "2", "0.35", "1.5", "not reached", "1 of 3"],
+        ["b (1 unfinished)", "2", "0.5", "1.5", "11", "1 of 2"],
+    ]
+    assert overall(table, lost.assign(failed=True), 0.1).to_numpy().tolist() == [  # unless the other failed there
+        ["a", "2", "0.35", "1.25", "not reached", "1 of 3"],
+        ["b (1 failed)", "2", "0.5", "1.75", "not reached", "1 of 3"],
     ]
 
 

@@ -16,7 +16,7 @@ from scipy.special import ndtr
 from phidro.bench import Config, measured, problems
 from phidro.bench.environment import environment_of
 from phidro.bench.lookup import find_problem
-from phidro.space import Real, Space
+from phidro.space import Categorical, Integer, Ordinal, Real, Space
 
 
 def skip_without_data(problem):
@@ -56,6 +56,57 @@ def test_another_optimiser_reaches_each_robust_optimum_and_never_beats_it(name):
 
     assert -1e-8 < robust.regret(best_decision(robust)) < 1e-6
     assert (robust.regret(best_decision(mean)) > 1e-3) == (name != "camel")
+
+
+def test_the_optimum_of_hartmann6_is_on_the_higher_of_two_close_peaks():
+    decision = {f"x{i + 1}": x for i, x in enumerate([0.199, 0.168, 0.504, 0.273, 0.313])}
+    assert 0 <= truth_of("hartmann6", 0.7).regret(decision) < 1e-4
+
+
+def optimum_of(parameters, function, **settings):
+    problem = problems.Problem(parameters, {"c": Real(0, 1)}, lambda x, c: function(x), [{"c": 0}], **settings)
+    config = Config(problems=["ridge"], methods=["mean"], radius=0, seeds=1, initial=1, steps=1)
+    return environment_of(problem, config).optimum
+
+
+def test_a_narrow_peak_is_found_beside_a_wide_one_that_looks_higher_on_a_grid():
+    def peaks(x):
+        return (1 - (x[..., 0] - 0.75).abs()).maximum(1.01 - 1000 * (x[..., 0] - 0.2004).abs())
+
+    assert optimum_of({"x": Real(0, 1)}, peaks) == pytest.approx(1.01, abs=1e-9)
+
+
+def test_the_optimum_is_found_among_every_kind_of_parameter_and_from_a_start():
+    kinds = {"k": Categorical([*"abcdef"]), "o": Ordinal([1, 2, 500]), "n": Integer(1, 900, log=True)}
+    kinds |= {"s": Real(0, 1, step=0.05), "x": Real(1e-3, 1, log=True)}
+
+    def function(x):
+        slope = -((x - x.new_tensor([4, 2, 77, 0.35, 0.02])) / x.new_tensor([5, 9, 900, 1, 1])).abs().sum(-1)
+        return slope.maximum(1 - 1e5 * (x - x.new_tensor([1, 500, 3, 0.9, 0.7])).abs().sum(-1))
+
+    assert optimum_of(kinds, function) == pytest.approx(0, abs=1e-8)
+    start = {"k": "b", "o": 500, "n": 3, "s": 0.9, "x": 0.700005}
+    assert optimum_of(kinds, function, starts=[start]) == pytest.approx(1, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("starts", "message"),
+    [
+        ({"x": 1}, "a list of dicts"),
+        ([{}], "'x' is missing"),
+        ([{"x": 2}], "not allowed"),
+        ([{"x": 1, "y": 1}], "'y' is not one of"),
+    ],
+)
+def test_a_start_must_be_a_decision(starts, message):
+    with pytest.raises(ValueError, match=message):
+        optimum_of({"x": Real(0, 1)}, None, starts=starts)
+
+
+@pytest.mark.parametrize("value", [math.nan, -math.inf, 1e200])
+def test_an_outcome_that_is_no_ordinary_number_is_refused_with_its_place(value):
+    with pytest.raises(ValueError, match=r"must give finite values.* at x = \[1.0\] and c = \[0.0\]"):
+        optimum_of({"x": Real(0, 1)}, lambda x: x[..., 0].where(x[..., 0] < 1, value))
 
 
 def test_the_world_draws_from_the_problem_and_is_judged_on_its_tail():

@@ -266,6 +266,10 @@ def test_a_seed_that_fails_stops_no_other_of_its_group(tmp_path):
     outcome = run(tmp_path, problems=[{"name": "trap", "use": f"{OWN}:trap"}], **settings)
     assert re.search("trap, random, seed 1: .*must give finite values", outcome.stderr)
     assert results(tmp_path)["seed"].tolist() == [0] * 4
+    for seeds in (2, 1):  # dropping the seed from the config does not hide it
+        assert run(tmp_path, problems=[{"name": "trap", "use": f"{OWN}:trap"}], **settings | {"seeds": seeds}).exit_code
+        assert "random & 1 (1 failed)" in (tmp_path / "out/summary.tex").read_text()
+        assert "random (1 failed)" in (tmp_path / "out/overall.tex").read_text()
 
 
 def test_auto_counts_the_whole_batch(monkeypatch):
