@@ -31,7 +31,7 @@ RUN = ["version", "method", "problem", "seed"]
 def checkpoints(name: str, folders: dict[str, Path]) -> pd.DataFrame:
     """Return the steps at which a recommendation was scored, in every finished run."""
     parts = [
-        run.results().assign(version=version, **run.id._asdict())
+        pd.DataFrame(run.results()).assign(version=version, **run.id._asdict())
         for version, path in folders.items()
         for run in ResultFolder(path / name).runs()
     ]
@@ -63,7 +63,6 @@ def show_geometric(ratios: pd.Series, relative_errors: pd.Series) -> None:
 def tables(folders: dict[str, Path]) -> None:
     rows = checkpoints("tables", folders)
     rows["share"] = rows["simple_regret"] / [regrets("tables", problem).mean() for problem in rows["problem"]]
-    rows["experiments"] = rows["step"] + load_config("tables").initial
     late = rows[rows["experiments"] >= 40].groupby(RUN, sort=False)["share"].mean()
     show("tables: regret over a random decision's, at 40 to 100 experiments", late)
 

@@ -119,7 +119,7 @@ class Environment:
         assert problem.reference is not None
         given = given_contexts(problem.reference, Space(problem.contexts), config.evaluation.contexts, 0)
         self.problem, self._truth, self.starts = problem, Truth.around(problem, given, config), dict[int, int]()
-        if len(given.rows) > 2 * _ROUGH_CONTEXTS:
+        if len(problem.parameters) > 1 and len(given.rows) > 2 * _ROUGH_CONTEXTS:
             few = given_contexts(problem.reference, Space(problem.contexts), _ROUGH_CONTEXTS, 0)
             self._truth.rough = Truth.around(problem, few, config)
 

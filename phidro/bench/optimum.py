@@ -82,9 +82,9 @@ class Landscape:
         return np.where(better[..., None], trials, points), np.where(better, new, values)
 
     def _zoom(self, points: np.ndarray) -> float:
-        """Lay ever finer grids around each point, down to a spacing of 1e-13."""
-        for reach in 1 / (_GRID - 1) / 48.0 ** np.arange(6):
-            grids = (points[:, None] + reach * np.arange(-48, 49)[:, None] / 48).clip(0, 1)
+        """Lay ever finer grids around each point, down to a spacing of 2e-13."""
+        for reach in 1 / (_GRID - 1) / 16.0 ** np.arange(8):
+            grids = (points[:, None] + reach * np.linspace(-1, 1, 33)[:, None]).clip(0, 1)
             points = _leaders(grids, values := self(grids))
         return float(values.max())
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-import pandas as pd
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from phidro.bench.config import Config
@@ -137,20 +136,20 @@ class Run(BaseModel):
             experiments.append(each.model_copy(update=measures))
         return self.model_copy(update=changes | {"experiments": experiments})
 
-    def results(self) -> pd.DataFrame:
+    def results(self) -> list[dict[str, Any]]:
         """Return the measures of each counted step, the experiments up to it, and the unit of normalised regret."""
-        rows = [
-            [*(getattr(each, name) for name in MEASURES), each.step + self.config.initial, self.random_regret]
+        return [
+            {name: math.nan if (value := getattr(each, name)) is None else value for name in MEASURES}
+            | {"experiments": each.step + self.config.initial, "unit": self.random_regret or math.nan}
             for each in self.experiments
             if each.step > 0
         ]
-        return pd.DataFrame(rows, columns=[*MEASURES, "experiments", "unit"], dtype=float).astype({"step": int})
 
-    def queries(self) -> pd.DataFrame:
+    def queries(self) -> list[dict[str, Any]]:
         """Return every experiment, in the problem's own names and levels."""
         sides = {"x": self.parameters, "c": self.contexts, "recommended": self.parameters}
-        rows = [
-            each.model_dump(include={"step", "observed", "outcome"})
+        return [
+            {"step": each.step, "outcome": each.outcome, "observed": each.observed}
             | {
                 f"{side}.{name}": _inert(levels[int(number)]) if levels else number
                 for side, names in sides.items()
@@ -159,7 +158,6 @@ class Run(BaseModel):
             for each in self.experiments
             if each.x
         ]
-        return pd.DataFrame(rows, dtype=object)
 
 
 def best_known(runs: Iterable[Run]) -> dict[Hashable, float]:

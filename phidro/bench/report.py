@@ -83,13 +83,13 @@ def write_report(
     ranking = overall(results, lost, reach)
     labelled = results.assign(method=results["method"].map(with_losses(results["method"].unique(), lost)))
     files: dict[str, Callable[[], str | bytes]] = {
-        "results.csv": lambda: results[RUN + MEASURES].to_csv(index=False, lineterminator="\n"),
+        "results.csv": lambda: _as_csv(results[RUN + MEASURES]),
         "summary.md": lambda: f"{as_markdown(table)}\n{as_markdown(ranking)}{notes}",
         "summary.tex": partial(as_latex, table),
         "overall.tex": partial(as_latex, ranking),
     }
     if recorded := {name: run for name, run in runs.items() if run.parameters}:
-        files["experiments.csv"] = lambda: _stacked(recorded, Run.queries).to_csv(index=False, lineterminator="\n")
+        files["experiments.csv"] = lambda: _as_csv(_stacked(recorded, Run.queries, object))
     for stem, suffix in product(["regret", "regret_time"], ["png", "pdf"]):
         files[f"{stem}.{suffix}"] = partial(drawn, labelled, stem == "regret_time", suffix)
     return Report(table, missing, ranking, target.path, _write_each(target, files))
@@ -221,10 +221,12 @@ def _check_comparable(folder: ResultFolder, run: Run, of_problem: Run, of_seed: 
         raise ValueError(f"In {folder.path}, {run.id.problem!r} is another problem than before (it differs in {keys}).")
 
 
-def _stacked(runs: Mapping[RunId, Run], table: Callable[[Run], pd.DataFrame]) -> pd.DataFrame:
-    return (
-        pd.concat({name: table(run) for name, run in runs.items()}, names=RUN).reset_index(RUN).reset_index(drop=True)
-    )
+def _stacked(runs: Mapping[RunId, Run], rows: Callable[[Run], list[dict]], dtype: type | None = None) -> pd.DataFrame:
+    return pd.DataFrame([name._asdict() | row for name, run in runs.items() for row in rows(run)], dtype=dtype)
+
+
+def _as_csv(table: pd.DataFrame) -> str:
+    return table.to_csv(index=False, lineterminator="\n")
 
 
 def _write_each(folder: ResultFolder, files: Mapping[str, Callable[[], str | bytes]]) -> list[str]:

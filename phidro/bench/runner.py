@@ -66,7 +66,8 @@ def run_config(
         folder.check(finished, plans)
         done = {run.id for run in finished}
         for name, environment in environments.items():
-            _resume(environment, starts[name], [run for run in finished if run.id.problem == name], folder)
+            others, on_it = ([run for run in finished if (run.id.problem == name) == side] for side in (False, True))
+            finished = others + _resumed(environment, starts[name], on_it, folder)
         missing = defaultdict(list)
         for each in (each for each in plans if each.id not in done):
             environment = environments[each.id.problem]
@@ -78,27 +79,28 @@ def run_config(
             for (problem, method), runs in missing.items()
         ]
         if trials or folder.manifest()["format"] == FORMAT:
-            _play(trials, folder, config, finished, jobs, scheduler)
-            _settle(folder, config)
+            _settle(finished + _play(trials, folder, config, finished, jobs, scheduler), folder, config)
 
 
-def _resume(environment: Environment | Replay, starts: str, runs: list[Run], folder: ResultFolder) -> None:
+def _resumed(environment: Environment | Replay, starts: str, runs: list[Run], folder: ResultFolder) -> list[Run]:
     """Keep to a problem's finished runs. If their optimum was not sought from these starts, they are scored again."""
-    if not runs:
-        return
-    outdated = [run for run in runs if run.parameters and run.fingerprints.get("starts") != starts]
-    optimum = None if outdated or runs[0].optimum is None else max(run.optimum or 0 for run in runs)
-    environment.resume(optimum, {run.id.seed: run.start for run in runs if run.start is not None})
-    scored = [run.scored(environment) for run in outdated]
+    outdated = any(run.parameters and run.fingerprints.get("starts") != starts for run in runs)
+    optimum = max((run.optimum for run in runs if run.optimum is not None), default=None)
+    stretches = {run.id.seed: run.start for run in runs if run.start is not None}
+    environment.resume(None if outdated else optimum, stretches)
+    if not outdated:
+        return runs
+    scored = [run.scored(environment) for run in runs]
     optima = best_known(runs + scored)
-    for run in scored:
+    for run in (scored := [run.against(optima) for run in scored]):
         run.fingerprints["starts"] = starts
-        folder.save(run.id, run.against(optima))
+        folder.save(run.id, run)
+    return scored
 
 
-def _settle(folder: ResultFolder, config: Config) -> None:
+def _settle(runs: list[Run], folder: ResultFolder, config: Config) -> None:
     """A run that beat the optimum has raised its own. Measure the others from that too."""
-    optima = best_known(runs := folder.runs())
+    optima = best_known(runs)
     settled = [run.against(optima) for run in runs]
     for run in (new for old, new in zip(runs, settled, strict=True) if new is not old):
         folder.save(run.id, run)
@@ -108,17 +110,22 @@ def _settle(folder: ResultFolder, config: Config) -> None:
 
 def _play(
     trials: list[Trial], folder: ResultFolder, config: Config, finished: list[Run], jobs: int, scheduler: str | None
-) -> None:
+) -> list[Run]:
+    """Save each run as it ends, and return those that did not fail."""
+    played = []
     known = [*finished, *(plan for trial in trials for plan in trial.plans)]
     folder.describe(config, known)
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as progress:
         bar = progress.add_task("Runs", total=len(known), completed=len(finished))
         for run, outcome in on_cluster(trials, scheduler) if scheduler and trials else on_cores(trials, jobs):
             folder.save(run, outcome)
-            if isinstance(outcome, Run) and all(outcome.provenance != each.provenance for each in known):
-                known.insert(0, outcome)
-                folder.describe(config, known)
+            if isinstance(outcome, Run):
+                played.append(outcome)
+                if all(outcome.provenance != each.provenance for each in known):
+                    known.insert(0, outcome)
+                    folder.describe(config, known)
             progress.advance(bar)
+    return played
 
 
 def _levels(problem: Problem) -> dict:

@@ -45,7 +45,7 @@ def overall(results: pd.DataFrame, lost: pd.DataFrame, reach: float) -> pd.DataF
     below it. A failed run ranks last, and reaches nothing.
     """
     checked = results.dropna(subset="simple_regret")
-    checked = checked.assign(share=checked["simple_regret"] / checked["unit"].where(checked["unit"] > 0))
+    checked = checked.assign(share=checked["simple_regret"] / checked["unit"])
     finals = checked.groupby(RUN, sort=False)[["simple_regret", "share"]].last()
     stays = checked[::-1].groupby(RUN, sort=False)["share"].cummax() <= reach
     needed = checked["experiments"].where(stays, math.inf).groupby([checked[key] for key in RUN]).min()

@@ -63,6 +63,12 @@ def test_the_optimum_of_hartmann6_is_on_the_higher_of_two_close_peaks():
     assert 0 <= truth_of("hartmann6", 0.7).regret(decision) < 1e-4
 
 
+@pytest.mark.parametrize("radius", [0.7, 0.75])
+def test_the_optimum_of_the_newsvendor_is_on_one_of_its_kinks(radius):
+    truth = truth_of("newsvendor", radius, 300, "cvar")
+    assert truth.optimum == pytest.approx(truth.values([{"x1": row["c1"]} for row in truth.rows]).max(), abs=1e-10)
+
+
 def optimum_of(parameters, function, **settings):
     problem = problems.Problem(parameters, {"c": Real(0, 1)}, lambda x, c: function(x), [{"c": 0}], **settings)
     config = Config(problems=["ridge"], methods=["mean"], radius=0, seeds=1, initial=1, steps=1)
