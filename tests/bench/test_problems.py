@@ -16,6 +16,7 @@ from scipy.special import ndtr
 from phidro.bench import Config, measured, problems
 from phidro.bench.environment import environment_of
 from phidro.bench.lookup import find_problem
+from phidro.bench.optimum import Landscape
 from phidro.space import Categorical, Integer, Ordinal, Real, Space
 
 
@@ -66,7 +67,8 @@ def test_the_optimum_of_hartmann6_is_on_the_higher_of_two_close_peaks():
 @pytest.mark.parametrize("radius", [0.7, 0.75])
 def test_the_optimum_of_the_newsvendor_is_on_one_of_its_kinks(radius):
     truth = truth_of("newsvendor", radius, 300, "cvar")
-    assert truth.optimum == pytest.approx(truth.values([{"x1": row["c1"]} for row in truth.rows]).max(), abs=1e-10)
+    at_kinks = truth.values([{"x1": row["c1"]} for row in truth.rows])
+    assert truth.optimum == pytest.approx(at_kinks.max().item(), abs=1e-10)
 
 
 def optimum_of(parameters, function, **settings):
@@ -92,7 +94,8 @@ def test_the_optimum_is_found_among_every_kind_of_parameter_and_from_a_start():
 
     assert optimum_of(kinds, function) == pytest.approx(0, abs=1e-8)
     start = {"k": "b", "o": 500, "n": 3, "s": 0.9, "x": 0.700005}
-    assert optimum_of(kinds, function, starts=[start]) == pytest.approx(1, abs=1e-3)
+    landscape = Landscape(kinds, function)
+    assert landscape.climb(landscape.points([start])) == pytest.approx(1, abs=1e-3)
 
 
 @pytest.mark.parametrize(
