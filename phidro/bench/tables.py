@@ -63,8 +63,8 @@ def overall(results: pd.DataFrame, lost: pd.DataFrame, reach: float) -> pd.DataF
             {
                 "method": label,
                 "problems": str(covered) if covered == n_problems else f"{covered} of {n_problems}",
-                "normalised regret": _over_problems(runs["share"].dropna()),
-                "rank": _over_problems(runs["rank"].dropna()),
+                "normalised regret": _over_problems(runs["share"].dropna(), covered),
+                "rank": _over_problems(runs["rank"].dropna(), covered),
                 f"experiments to reach {reach:g}": median,
                 "runs that reach it": f"{np.isfinite(counts).sum()} of {len(counts)}",
             }
@@ -89,13 +89,14 @@ def _ranks(regrets: pd.Series) -> pd.Series:
     return by_seed.rank().where(by_seed.transform("size") == everyone)
 
 
-def _over_problems(values: pd.Series) -> str:
-    """Return the mean of the problems' means, with its standard error over the seeds."""
+def _over_problems(values: pd.Series, n_problems: int) -> str:
+    """Return the mean of the problems' means, with its standard error over the seeds, and say if some have none."""
     if values.empty:
         return ""
     by_problem = values.groupby("problem").agg(["mean", "sem"])
     error = np.linalg.norm(by_problem["sem"]) / len(by_problem)
-    return _figure(by_problem["mean"].mean(), 3) + (f" ± {_figure(float(error), 2)}" if error >= 0 else "")
+    text = _figure(by_problem["mean"].mean(), 3) + (f" ± {_figure(float(error), 2)}" if error >= 0 else "")
+    return text if len(by_problem) == n_problems else f"{text} (on {len(by_problem)})"
 
 
 def as_markdown(table: pd.DataFrame) -> str:

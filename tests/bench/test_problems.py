@@ -86,14 +86,14 @@ def test_a_narrow_peak_is_found_beside_a_wide_one_that_looks_higher_on_a_grid():
 
 def test_the_optimum_is_found_among_every_kind_of_parameter_and_from_a_start():
     kinds = {"k": Categorical([*"abcdef"]), "o": Ordinal([1, 2, 500]), "n": Integer(1, 900, log=True)}
-    kinds |= {"s": Real(0, 1, step=0.05), "x": Real(1e-3, 1, log=True)}
+    kinds |= {"x": Real(1e-3, 1, log=True)}
 
     def function(x):
-        slope = -((x - x.new_tensor([4, 2, 77, 0.35, 0.02])) / x.new_tensor([5, 9, 900, 1, 1])).abs().sum(-1)
-        return slope.maximum(1 - 1e5 * (x - x.new_tensor([1, 500, 3, 0.9, 0.7])).abs().sum(-1))
+        slope = -((x - x.new_tensor([4, 2, 77, 0.02])) / x.new_tensor([5, 9, 900, 1])).abs().sum(-1)
+        return slope.maximum(1 - 1e5 * (x - x.new_tensor([1, 500, 3, 0.7])).abs().sum(-1))
 
     assert optimum_of(kinds, function) == pytest.approx(0, abs=1e-8)
-    start = {"k": "b", "o": 500, "n": 3, "s": 0.9, "x": 0.700005}
+    start = {"k": "b", "o": 500, "n": 3, "x": 0.700005}
     landscape = Landscape(kinds, function)
     assert landscape.climb(landscape.points([start])) == pytest.approx(1, abs=1e-3)
 

@@ -84,6 +84,7 @@ def test_an_older_folder_gains_the_unit_and_the_better_optimum(tmp_path):
     as_stored_by_c97a017(tmp_path / "out", lower=0.25)
     assert invoke("report", tmp_path / "out").exit_code == 0  # which imports no problem of the user's
     assert (table["regret"] - results(tmp_path)["regret"]).tolist() == pytest.approx([0, 0.25])
+    assert normalised(tmp_path / "out")["nothing"].endswith("(on 1)")
     assert "leaves out runs on needle" in (tmp_path / "out/summary.md").read_text()
     assert run(tmp_path, **settings).exit_code == 0
     pd.testing.assert_frame_equal(results(tmp_path), table)
