@@ -12,12 +12,12 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from phidro.bench.config import Config
-from phidro.bench.environment import environment_of
+from phidro.bench.environment import Environment, Replay, environment_of
 from phidro.bench.fingerprint import Description, of_search, of_values
 from phidro.bench.folder import FORMAT, ResultFolder, planned_runs
 from phidro.bench.lookup import find_method, find_problem
 from phidro.bench.problems import Problem
-from phidro.bench.record import Run, RunId
+from phidro.bench.record import Run, RunId, best_known
 from phidro.bench.trial import Trial, sources_of
 from phidro.devices import usable
 
@@ -47,12 +47,13 @@ def run_config(
     }
     of_method = {entry.name: Description(methods[entry.name], entry.use) for entry in config.methods}
     values = {name: of_values(problem) for name, problem in problems.items()}
+    starts = {name: Description(problem.starts, "").digest for name, problem in problems.items()}
     modules = {"phidro"}.union(*(each.modules for each in [*of_problem.values(), *of_method.values()]))
     sources = sources_of(modules) if scheduler or jobs > 1 else {}
 
     def plan(run: RunId) -> Run:
         code = {"problem": of_problem[run.problem].digest, "method": of_method[run.method].digest}
-        marks = code | {"values": values[run.problem], "phidro": of_search()}
+        marks = code | {"values": values[run.problem], "starts": starts[run.problem], "phidro": of_search()}
         return Run(config=config.alone(*run), fingerprints=marks, optimum=None, **_levels(problems[run.problem]))
 
     plans, folder = [plan(run) for run in planned_runs(config)], ResultFolder(Path(out))
@@ -65,11 +66,12 @@ def run_config(
         folder.check(finished, plans)
         done = {run.id for run in finished}
         for name, environment in environments.items():
-            if its := [run for run in finished if run.id.problem == name]:
-                environment.resume(its[0].optimum, {run.id.seed: run.start for run in its if run.start is not None})
+            others, on_it = ([run for run in finished if (run.id.problem == name) == side] for side in (False, True))
+            finished = others + _resumed(environment, starts[name], on_it, folder)
         missing = defaultdict(list)
         for each in (each for each in plans if each.id not in done):
             environment = environments[each.id.problem]
+            environment.prepare()
             each.optimum, each.start = environment.optimum, environment.starts.get(each.id.seed)
             missing[each.id.problem, each.id.method].append(each)
         trials = [
@@ -77,22 +79,53 @@ def run_config(
             for (problem, method), runs in missing.items()
         ]
         if trials or folder.manifest()["format"] == FORMAT:
-            _play(trials, folder, config, finished, jobs, scheduler)
+            _settle(finished + _play(trials, folder, config, finished, jobs, scheduler), folder, config)
+
+
+def _resumed(environment: Environment | Replay, starts: str, runs: list[Run], folder: ResultFolder) -> list[Run]:
+    """Keep to a problem's finished runs. If their optimum was not sought from these starts, they are scored again."""
+    outdated = any(run.parameters and run.fingerprints.get("starts") != starts for run in runs)
+    optimum = max((run.optimum for run in runs if run.optimum is not None), default=None)
+    stretches = {run.id.seed: run.start for run in runs if run.start is not None}
+    environment.resume(None if outdated else optimum, stretches)
+    if not outdated:
+        return runs
+    scored = [run.scored(environment) for run in runs]
+    optima = best_known(runs + scored)
+    for run in (scored := [run.against(optima) for run in scored]):
+        run.fingerprints["starts"] = starts
+        folder.save(run.id, run)
+    return scored
+
+
+def _settle(runs: list[Run], folder: ResultFolder, config: Config) -> None:
+    """A run that beat the optimum has raised its own. Measure the others from that too."""
+    optima = best_known(runs)
+    settled = [run.against(optima) for run in runs]
+    for run in (new for old, new in zip(runs, settled, strict=True) if new is not old):
+        folder.save(run.id, run)
+    if settled:
+        folder.describe(config, settled)
 
 
 def _play(
     trials: list[Trial], folder: ResultFolder, config: Config, finished: list[Run], jobs: int, scheduler: str | None
-) -> None:
+) -> list[Run]:
+    """Save each run as it ends, and return those that did not fail."""
+    played = []
     known = [*finished, *(plan for trial in trials for plan in trial.plans)]
     folder.describe(config, known)
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as progress:
         bar = progress.add_task("Runs", total=len(known), completed=len(finished))
         for run, outcome in on_cluster(trials, scheduler) if scheduler and trials else on_cores(trials, jobs):
             folder.save(run, outcome)
-            if isinstance(outcome, Run) and all(outcome.provenance != each.provenance for each in known):
-                known.insert(0, outcome)
-                folder.describe(config, known)
+            if isinstance(outcome, Run):
+                played.append(outcome)
+                if all(outcome.provenance != each.provenance for each in known):
+                    known.insert(0, outcome)
+                    folder.describe(config, known)
             progress.advance(bar)
+    return played
 
 
 def _levels(problem: Problem) -> dict:
