@@ -11,18 +11,19 @@ from botorch.models.model import Model
 from botorch.utils.transforms import t_batch_mode_transform
 from torch import Tensor
 
+from phidro.acquisition.base import UnitFreeAcquisition
 from phidro.ambiguity import AmbiguitySet
 from phidro.batches import batchable
 from phidro.criteria import BETA, average_parts, standard_deviation
 from phidro.divergences import as_numbers
 from phidro.gp import ContextGP, Layout, bind
 from phidro.gradients import map_blocks
-from phidro.models.posterior import check_directions
+from phidro.models.directions import check_directions
 from phidro.space import Score
 from phidro.space.search import STEPS
 
 
-class ContextAcquisition(AnalyticAcquisitionFunction):
+class ContextAcquisition(UnitFreeAcquisition, AnalyticAcquisitionFunction):
     """Scores each candidate x from a model's posterior at x in every context of an ambiguity set.
 
     Args:
@@ -69,7 +70,8 @@ class ContextAcquisition(AnalyticAcquisitionFunction):
 
     def route(self, x: Tensor) -> ContextGP:
         """Return the GP of the model as it is now, in the ball's contexts, for candidates like ``x``."""
-        return bind(self.model, Layout.of(x, self.ball.contexts, self.context_dims), self.posterior_transform)
+        layout = Layout.of(x, self.ball.contexts, self.context_dims)
+        return bind(self.model, layout, self.posterior_transform, self.ball)
 
     def optimistic_values(self, gp: ContextGP, x: Tensor, beta: float) -> Tensor:
         """Return mu + sqrt(beta) sigma in each context, ``(B, n)``, with mu negated when minimising."""

@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from botorch.acquisition import AcquisitionFunction
 from botorch.acquisition.objective import PosteriorTransform
 from botorch.models.model import Model
 from torch import Tensor
 
 from phidro.acquisition.analytic import RobustAverageConfidenceBound, RobustPosteriorMean
+from phidro.acquisition.base import UnitFreeAcquisition
 from phidro.ambiguity import AmbiguitySet, reachable
 from phidro.batches import repeats
 from phidro.criteria import PairwiseKnowledgeGradient, contenders, context_scores, standard_deviation
@@ -22,7 +22,7 @@ from phidro.seeding import Streams, next_seed
 from phidro.space import Domain, Real, Score, Search, Space
 
 
-class RobustKnowledgeGradient(AcquisitionFunction):
+class RobustKnowledgeGradient(UnitFreeAcquisition):
     """How much an experiment at (x, c) is expected to improve the robust value of the decision that looks best.
 
     It scores whole rows of the model's input, so optimise it within the bounds of x and of c. The score is the sum of

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
+from traceback import walk_stack
 from typing import Any
 
 import torch
@@ -17,16 +18,18 @@ from botorch.models.model import Model
 from botorch.utils.transforms import t_batch_mode_transform
 from torch import Tensor
 
+from phidro.acquisition.base import UnitFreeAcquisition
 from phidro.ambiguity import AmbiguitySet
 from phidro.divergences import as_numbers
 from phidro.gp import ContextGP, Layout, bind
+from phidro.gp.sampled import transformed
 from phidro.gradients import map_blocks
+from phidro.models.directions import check_directions
 from phidro.models.model import check_model
-from phidro.models.posterior import check_directions, transformed
 from phidro.seeding import derive_seed, next_seed, seeded
 
 
-class RobustThompsonSampling(AcquisitionFunction):
+class RobustThompsonSampling(UnitFreeAcquisition):
     """rho(f(x, .)) for one function f drawn from the posterior.
 
     Each number of pending points has its own f. So ``optimize_acqf(..., q=q, sequential=True)`` and
@@ -73,7 +76,7 @@ class RobustThompsonSampling(AcquisitionFunction):
                 f"X has q = {X.shape[-2]}, but each Thompson sample is maximised on its own; pass sequential=True."
             )
         x, n_pending = as_numbers(X).flatten(0, -2), 0 if self.X_pending is None else self.X_pending.shape[-2]
-        gp = bind(self.model, Layout.of(x, self.ball.contexts, self.context_dims))
+        gp = bind(self.model, Layout.of(x, self.ball.contexts, self.context_dims), ball=self.ball)
         seed = derive_seed(self.seed, n_pending)
         if self._drawn is None or self._drawn[0] != (gp, seed):
             # Tensors made in inference mode could not take part in a later gradient.
@@ -178,8 +181,7 @@ def _caller_has_constraints() -> bool:
     The nearest acquisition function decides: one of the user's own may treat its constraints properly, and beyond it
     the word means an optimiser's limits on x.
     """
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
+    for frame, _ in walk_stack(inspect.currentframe()):
         owner = frame.f_locals.get("self")
         if isinstance(owner, MultiObjectiveMCAcquisitionFunction | ConstrainedMCObjective):
             return bool(owner.constraints)

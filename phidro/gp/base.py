@@ -53,12 +53,13 @@ class Layout:
 class JointSampler(Protocol):
     """Turns standard normal numbers into samples that are joint over rows of candidates and all the contexts.
 
-    A row's sample depends only on the rows, and the normals, up to its own. So a baseline keeps its samples when
-    candidates are appended, which ``qLogNoisyExpectedHypervolumeImprovement`` relies on.
+    If it is ``in_order``, a row's sample depends only on the rows, and the normals, up to its own. So a baseline keeps
+    its samples when candidates are appended, which ``qLogNoisyExpectedHypervolumeImprovement`` relies on.
     """
 
     n_common: int  # normals that a sample needs whatever the rows
     n_per_row: int
+    in_order: bool  # if not, it can take no leading rows
 
     def entries(self, n_rows: int, n_leading: int = 0) -> int:
         """Return the working memory that one batch of rows takes after some leading ones, however few the samples."""

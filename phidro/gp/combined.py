@@ -138,6 +138,7 @@ class _Samplers:
     def __init__(self, parts: list[JointSampler], independent: bool) -> None:
         self.parts, self.independent, total = parts, independent, sum if independent else max
         self.n_common, self.n_per_row = total(p.n_common for p in parts), total(p.n_per_row for p in parts)
+        self.in_order = all(part.in_order for part in parts)
 
     def entries(self, n_rows: int, n_leading: int = 0) -> int:
         return sum(part.entries(n_rows, n_leading) for part in self.parts)

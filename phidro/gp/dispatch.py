@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 from botorch.acquisition.objective import PosteriorTransform, ScalarizedPosteriorTransform
-from botorch.models import ModelListGP
+from botorch.models import ModelListGP, MultiTaskGP
 from botorch.models.model import Model, ModelList
 from botorch.models.transforms import Normalize
 from botorch.utils.transforms import is_ensemble
@@ -16,6 +16,7 @@ from gpytorch.likelihoods import GaussianLikelihood
 from torch import Tensor
 from torch.nn import Module
 
+from phidro.ambiguity import AmbiguitySet
 from phidro.gp.base import GP, ContextGP, Layout
 from phidro.gp.combined import Ensemble, Outputs, WeightedSum
 from phidro.gp.dense import DenseGP
@@ -23,6 +24,8 @@ from phidro.gp.generic import GenericGP, observe
 from phidro.gp.perturbed import Perturbed, PerturbedGP, Shifted, ShiftedGP, spreads, unspread
 from phidro.gp.product import ProductGP
 from phidro.gp.regression import SINGLE_GPS, Regression, read
+from phidro.gp.sampled import SampledGP
+from phidro.gp.units import check_units
 from phidro.kernels import RBF
 
 _CACHE = "_phidro_cache"  # an attribute of the model, so that it lives exactly as long
@@ -42,11 +45,13 @@ class BatchModel(Model):
         raise NotImplementedError("The models of a batch of studies have no BoTorch posterior.")
 
 
-def bind(model: Model, layout: Layout, transform: PosteriorTransform | None = None) -> ContextGP:
+def bind(
+    model: Model, layout: Layout, transform: PosteriorTransform | None = None, ball: AmbiguitySet | None = None
+) -> ContextGP:
     """Return the GP of a model as it is now, in the fastest form that gives the same posterior.
 
     The same object comes back until the model, the layout or the transform changes. All layouts of one model share
-    its Cholesky factor.
+    its Cholesky factor. A ``ball`` is the user's source of the contexts, whose units are then checked.
     """
     if isinstance(model, BatchModel):
         return model.bind(layout.contexts)  # type: ignore[return-value]
@@ -57,6 +62,9 @@ def bind(model: Model, layout: Layout, transform: PosteriorTransform | None = No
                 return gp
         layout = replace(layout, contexts=layout.contexts.clone(), example=layout.example.clone())
         gp = _dispatch(model, cache.regressions, layout, transform)
+        if ball is not None and not isinstance(gp.layout, Perturbed):
+            for member in members(model):
+                check_units(member, layout, ball)
         cache.bound = [(Snapshot(*question), gp), *cache.bound][:_LAYOUTS_KEPT]
         return gp
 
@@ -116,7 +124,7 @@ def _dispatch(
     if members(model) != [model]:
         parts = [bind(member, layout) for member in members(model)]
     elif regressions is None:
-        return GenericGP(model, layout, transform)
+        parts = [_unrecognised(model, layout)]
     else:
         groups = [regressions] if is_ensemble(model) else [[each] for each in regressions]
         parts = [_bind_members(group, layout) for group in groups]
@@ -126,19 +134,31 @@ def _dispatch(
         singles = [single for part in parts for single in (part.parts if type(part) is Outputs else [part])]
         if len(singles) == model.num_outputs:
             return WeightedSum(singles, transform.weights, transform.offset)
-    return GenericGP(model, layout, transform)
+    return _unrecognised(model, layout, transform)
+
+
+def _unrecognised(model: Model, layout: Layout, transform: PosteriorTransform | None = None) -> GenericGP:
+    """BoTorch's posterior transforms act on a plain Gaussian. Of any other posterior they can take only samples."""
+    gp = GenericGP(model, layout, transform)
+    return gp if (gp.is_gaussian if transform is None else gp.is_plain) else SampledGP(model, layout, transform)
 
 
 def _check_width(model: Model, layout: Layout) -> None:
     """Catch the commonest mistake where the model's width is certain; other transforms may add or drop columns."""
+    d_x, d_c = len(layout.x_dims), len(layout.c_dims)
     plain = isinstance(model, SINGLE_GPS) or _cache(model).regressions
     if plain and isinstance(getattr(model, "input_transform", None), Normalize | None):
-        d, d_x, d_c = model.train_inputs[0].shape[-1], len(layout.x_dims), len(layout.c_dims)
+        d = model.train_inputs[0].shape[-1]
         if d != d_x + d_c:
             raise ValueError(
                 f"The model has {d} inputs, but x has {d_x} columns and the contexts have {d_c}; "
                 f"give candidates and bounds for the {d - d_c} decision columns only."
             )
+    if isinstance(model, MultiTaskGP) and model.num_outputs > 1 and d_x + d_c > model.num_non_task_features:
+        raise ValueError(
+            f"With its task among x or the contexts, this {type(model).__name__} gives one output and not "
+            f"{model.num_outputs}; build it with a single task in output_tasks, whichever you like."
+        )
 
 
 def _is_bare(model: Model) -> bool:

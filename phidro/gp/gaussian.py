@@ -99,7 +99,7 @@ class CholeskySampler:
     others leave unexplained. P rows then take (64 P)² + P n² numbers in place of (P n)².
     """
 
-    n_common = 0
+    n_common, in_order = 0, True
 
     def __init__(self, gp: GaussianGP) -> None:
         self.gp, self.n_members, self.order = gp, gp.n_members, _anchors_first(gp.layout.contexts)

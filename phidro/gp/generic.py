@@ -1,32 +1,34 @@
-"""Any BoTorch model, through ``model.posterior``."""
+"""Any BoTorch model with a Gaussian posterior, under any outcome transform, through ``model.posterior``."""
 
 import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Self
 
 import gpytorch
 import torch
 from botorch.acquisition.objective import PosteriorTransform
 from botorch.exceptions import UnsupportedError
+from botorch.models import HigherOrderGP, KroneckerMultiTaskGP, SingleTaskGP
 from botorch.models.deterministic import MatheronPathModel
-from botorch.models.ensemble import EnsembleModel
+from botorch.models.fully_bayesian import AbstractFullyBayesianSingleTaskGP
 from botorch.models.model import Model
+from botorch.models.utils import gpt_posterior_settings
 from botorch.posteriors import GPyTorchPosterior, Posterior, TransformedPosterior
 from botorch.posteriors.fully_bayesian import GaussianMixturePosterior
-from botorch.utils.transforms import is_ensemble
 from gpytorch.distributions import MultitaskMultivariateNormal
 from gpytorch.likelihoods import FixedNoiseGaussianLikelihood
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from phidro.gp.base import Draws, Extend, JointSampler, Layout, constant, no_draws
-from phidro.gp.gaussian import CholeskySampler, GaussianGP
+from phidro.gp.base import Layout, cholesky, constant, whiten
+from phidro.gp.gaussian import GaussianGP
 from phidro.memory import require_memory
+from phidro.seeding import seeded
 
-_GROUP = 32  # points that share a joint covariance, which is built and then thrown away
+GROUP = 32  # points that share a joint covariance, which is built and then thrown away
 _CALLS_KEPT = 4  # calls whose graphs are held at once; beyond this they are recomputed in the backward pass
+_JITTER = 1e-10  # of a result's variance, for a model without noise
 _PATH_FEATURES = 1024  # of each of BoTorch's paths
 
 
@@ -37,7 +39,8 @@ class GenericGP(GaussianGP):
         n, d = len(layout.contexts), len(layout.x_dims) + len(layout.c_dims)
         require_memory(n * (4 * d + 16), f"One candidate in {n:,} contexts", layout.contexts.device)
         self.model, self.layout, self.transform = model, layout, transform
-        self.n_outputs = model.num_outputs if transform is None else 1
+        self._n_given = count_outputs(model)
+        self.n_outputs = self._n_given if transform is None else 1
         targets = getattr(model, "train_targets", None)
         self.n_observations = targets.shape[-1] if isinstance(targets, Tensor) else math.inf
         self.points_per_call = 2048 if layout.contexts.is_cpu else 2**17
@@ -45,8 +48,8 @@ class GenericGP(GaussianGP):
 
     def marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
         points = self.layout.join(x).flatten(0, 1)
-        padded = torch.cat([points, points[-1:].expand(-len(points) % _GROUP, -1)])
-        calls = padded.unflatten(0, (-1, _GROUP)).split(self.points_per_call // _GROUP)
+        padded = torch.cat([points, points[-1:].expand(-len(points) % GROUP, -1)])
+        calls = padded.unflatten(0, (-1, GROUP)).split(self.points_per_call // GROUP)
         recompute = len(calls) > _CALLS_KEPT and points.requires_grad
         if recompute:
             self._moments(calls[0][:1].detach())  # fills the model's caches, so that both passes do the same work
@@ -70,12 +73,16 @@ class GenericGP(GaussianGP):
     def variance_of_result(self, points: Tensor) -> Tensor:
         return self._moments(points[:, None], noisy=True)[1].T.squeeze(0).double()
 
-    def condition(self, points: Tensor, y: Tensor | None = None) -> Self:
+    def condition(self, points: Tensor, y: Tensor | None = None) -> "GenericGP":
+        return _Pending(self, points) if y is None and self.is_plain else self._observed(points, y)
+
+    def _observed(self, points: Tensor, y: Tensor | None) -> "GenericGP":
         outcomes = None if y is None else y.reshape(-1, len(points)).T
-        return type(self)(observe(self.model, self._cast(points), outcomes), self.layout, self.transform)
+        kind = GenericGP if self.is_gaussian else type(self)
+        return kind(observe(self.model, self._cast(points), outcomes), self.layout, self.transform)
 
     def joint(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        normal = self._unwrap(self._posterior(points))[0].distribution
+        normal = _unwrap(self._posterior(points))[0].distribution
         covariance = normal.covariance_matrix
         if isinstance(normal, MultitaskMultivariateNormal) and not normal._interleaved:
             order = torch.arange(covariance.shape[-1], device=points.device).view(normal.num_tasks, -1).T.flatten()
@@ -94,42 +101,49 @@ class GenericGP(GaussianGP):
         return samples
 
     def path(self) -> Callable[[Tensor], Tensor]:
-        """One of BoTorch's Matheron paths, or one member of an ensemble."""
-        model = self.model if isinstance(self.model, EnsembleModel) else _matheron_path(self.model)
-        quantile = torch.rand((), dtype=torch.float64, device="cpu").item()  # picks the member
-        n, n_members = len(self.layout.contexts), self.model.batch_shape.numel() if is_ensemble(self.model) else 1
-        require_memory(6 * _PATH_FEATURES * n * n_members, f"A path in {n:,} contexts", self.layout.contexts.device)
+        """One of BoTorch's Matheron paths."""
+        model, n = _matheron_path(self.model), len(self.layout.contexts)
+        member = int(torch.rand((), dtype=torch.float64, device="cpu") * self.n_members)
+        require_memory(
+            6 * _PATH_FEATURES * n * self.n_members, f"A path in {n:,} contexts", self.layout.contexts.device
+        )
 
         def path(x: Tensor) -> Tensor:
             points = self._cast(self.layout.join(x).flatten(0, 1))
-            if is_ensemble(self.model):
-                values = model(points).flatten(0, -3)[int(quantile * n_members)]
-            else:
-                posterior = model.posterior(points)
-                values = posterior.values[(posterior.weights.cumsum(0)[:-1] < quantile).sum()]
-            return self._by_output(values[None], len(x))[0]
+            return self._by_output(model(points).reshape(self.n_members, len(points), -1)[member, None], len(x))[0]
 
         return path
-
-    @constant
-    def sampler(self) -> JointSampler:
-        return _MemberSampler(self) if isinstance(self.model, EnsembleModel) else CholeskySampler(self)
 
     @property
     def n_members(self) -> int:  # type: ignore[override]
         return self._kind[0].batch_shape.numel()
 
+    @property
+    def is_gaussian(self) -> bool:
+        """Whether the posterior is, or is a mixture of Gaussians, under any outcome transforms."""
+        # Other subclasses of GPyTorchPosterior keep only the variances in their distribution.
+        return type(self._kind[0]) in (GPyTorchPosterior, GaussianMixturePosterior)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one Gaussian, with no such transform."""
+        return type(self._example) is GPyTorchPosterior
+
     @constant
-    def _kind(self) -> tuple[GPyTorchPosterior, list[Callable[[Tensor], Tensor]]]:
+    def _example(self) -> Posterior:
         """One small question shows what kind of posterior this is, and fills the model's caches."""
-        return self._unwrap(self._posterior(self.layout.join(self.layout.example, slice(1))))
+        with seeded(0, self.layout.contexts.device):  # a network with dropout would move the user's random stream
+            return self._untransformed(self.layout.join(self.layout.example, slice(1)))
+
+    @constant
+    def _kind(self) -> tuple[Posterior, list[Callable[[Tensor], Tensor]]]:
+        return _unwrap(self._example)
 
     def _require_gaussian(self) -> None:
-        if self._kind[1] or type(self._kind[0]) is not GPyTorchPosterior:
-            kind = "TransformedPosterior" if self._kind[1] else type(self._kind[0]).__name__
+        if not self.is_plain:
             raise ValueError(
                 f"The variance of an average needs a Gaussian posterior, but {type(self.model).__name__} gave a "
-                f"{kind}; use RobustUpperConfidenceBound or RobustModel."
+                f"{type(self._example).__name__}; use RobustUpperConfidenceBound or RobustModel."
             )
 
     def _cast(self, points: Tensor) -> Tensor:
@@ -137,8 +151,14 @@ class GenericGP(GaussianGP):
         return points.to(next(each for each in numbers if isinstance(each, Tensor)).dtype)
 
     def _posterior(self, points: Tensor, noisy: bool = False) -> Posterior:
-        noise = {"observation_noise": True} if noisy else {}
-        return self.model.posterior(self._cast(points), posterior_transform=self.transform, **noise)
+        posterior = self._untransformed(points, noisy)
+        return posterior if self.transform is None else self.transform(posterior=posterior, X=self._cast(points))
+
+    def _untransformed(self, points: Tensor, noisy: bool = False) -> Posterior:
+        """A model of the user's own may ignore a posterior transform, so it is never given one."""
+        if type(self.model) is KroneckerMultiTaskGP:
+            return _kronecker_posterior(self.model, self._cast(points), noisy)
+        return self.model.posterior(self._cast(points), **{"observation_noise": True} if noisy else {})
 
     def _by_output(self, values: Tensor, n_candidates: int) -> Tensor:
         """``(k, B n, m)`` gives ``(k, m, B, n)``, without the axis of a single output."""
@@ -150,51 +170,77 @@ class GenericGP(GaussianGP):
             posterior = self._posterior(groups, noisy)
             if isinstance(posterior, GaussianMixturePosterior):
                 mean, variance = posterior.mixture_mean, posterior.mixture_variance
+            elif isinstance(posterior, TransformedPosterior) and posterior._mean_transform is None:
+                raise UnsupportedError("Under this outcome transform a mean has no formula; use RobustModel.")
             else:
                 mean, variance = posterior.mean, posterior.variance
         if mean.shape != (*groups.shape[:-1], self.n_outputs):
-            raise ValueError(
-                f"{type(self.model).__name__} gave a posterior of shape {tuple(mean.shape)} for points of shape "
-                f"{tuple(groups.shape)}; give a model of (x, c) with one output per point and no batch dimensions."
-            )
+            raise self._misshapen(mean.shape, groups.shape[:-1])
         return torch.stack([mean.flatten(0, 1), variance.flatten(0, 1)])
 
-    def _unwrap(self, posterior: Posterior) -> tuple[GPyTorchPosterior, list[Callable[[Tensor], Tensor]]]:
-        """Return the Gaussian under any outcome transforms, and those transforms in the order they apply."""
-        warps: list[Callable[[Tensor], Tensor]] = []
-        while isinstance(posterior, TransformedPosterior):
-            warps.insert(0, posterior._sample_transform)
-            posterior = posterior._posterior
-        # Other subclasses of GPyTorchPosterior keep only the variances in their distribution.
-        if type(posterior) not in (GPyTorchPosterior, GaussianMixturePosterior):
-            raise UnsupportedError(
-                f"phidro cannot sample {type(self.model).__name__}: its {type(posterior).__name__} is not a joint "
-                "Gaussian. Use one model per output in a ModelListGP, RobustUpperConfidenceBound or PhiRiskMeasure."
-            )
-        return posterior, warps
+    def _misshapen(self, shape: tuple[int, ...], points: tuple[int, ...]) -> ValueError:
+        return ValueError(
+            f"{type(self.model).__name__} gave a posterior of shape {tuple(shape)} for {tuple(points)} points; give a "
+            f"model of (x, c) with {self._n_given} outputs at each point and no batch dimensions."
+        )
 
 
-class _MemberSampler:
-    """A sample of an ``EnsembleModel`` is one member, the same at every point. One normal picks it by its weight."""
+class _Pending(GenericGP):
+    """A Gaussian posterior after experiments that turn out as expected. The mean stays, and the covariance shrinks.
 
-    n_common, n_per_row = 1, 0
+    It needs nothing but the joint posterior, so it serves models that BoTorch cannot condition.
+    """
 
-    def __init__(self, gp: GenericGP) -> None:
-        self.gp = gp
+    def __init__(self, before: GenericGP, points: Tensor) -> None:
+        super().__init__(before.model, before.layout, before.transform)
+        self.before, self.points = before, points.detach()
+        self.n_observations = before.n_observations + len(points)
+        with torch.no_grad():
+            results = before.variance_of_result(points).view(self.n_outputs, -1).T.flatten()
+            covariance = before.joint(points)[1][0].diagonal_scatter(results * (1 + _JITTER))
+            self.factor = cholesky(covariance, _JITTER * results.max().item())
 
-    def entries(self, n_rows: int, n_leading: int = 0) -> int:
-        return n_rows * len(self.gp.layout.contexts)
+    def condition(self, points: Tensor, y: Tensor | None = None) -> GenericGP:
+        if y is not None:
+            return self._observed(self.points, None).condition(points, y)
+        return _Pending(self.before, torch.cat([self.points, points]))
 
-    def start(self, rows: Tensor, common: Tensor, normals: Tensor) -> tuple[Draws, Extend]:
-        quantiles = torch.special.ndtr(common[:, 0].double())
+    def path(self) -> Callable[[Tensor], Tensor]:
+        return self._observed(self.points, None).path()
 
-        def extend(x: Tensor, its_normals: Tensor) -> Draws:
-            posterior = self.gp._posterior(self.gp.layout.join(x).flatten(0, -2))
-            members = torch.searchsorted(posterior.weights.double().cumsum(0)[:-1], quantiles)
-            values = posterior.values.double().unflatten(1, (len(x), 1, x.shape[1], -1))
-            return lambda samples: values[members[samples]]
+    def joint(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        known, leading = len(self.factor), self.points.to(points).expand(*points.shape[:-2], -1, -1)
+        mean, covariance = self.before.joint(torch.cat([leading, points], -2))
+        explained = whiten(self.factor, covariance[..., known:, :known])
+        return mean[..., known:], covariance[..., known:, known:] - explained @ explained.mT
 
-        return extend(rows[None], normals) if len(rows) else no_draws, extend
+    def _moments(self, groups: Tensor, noisy: bool = False) -> Tensor:
+        mean, variance = self.before._moments(groups, noisy)
+        explained = whiten(self.factor, self.before.between(groups.flatten(0, 1), self.points)[0])
+        return torch.stack([mean, variance - explained.square().sum(-1).view_as(variance)])
+
+
+def count_outputs(model: Model) -> int:
+    """Return how many numbers a model gives at a point. A ``HigherOrderGP`` counts its whole table as one."""
+    return model.target_shape.numel() if isinstance(model, HigherOrderGP) else model.num_outputs
+
+
+def _unwrap(posterior: Posterior) -> tuple[Posterior, list[Callable[[Tensor], Tensor]]]:
+    """Return the posterior under any outcome transforms, and those transforms in the order they apply."""
+    warps: list[Callable[[Tensor], Tensor]] = []
+    while isinstance(posterior, TransformedPosterior):
+        warps.insert(0, posterior._sample_transform)
+        posterior = posterior._posterior
+    return posterior, warps
+
+
+def _kronecker_posterior(model: KroneckerMultiTaskGP, points: Tensor, noisy: bool) -> Posterior:
+    """Return GPyTorch's prediction, which has the covariances that BoTorch's own posterior leaves out."""
+    with gpt_posterior_settings(), gpytorch.settings.fast_pred_var(False):
+        normal = model.eval()(model.transform_inputs(points))
+        normal = model.likelihood(normal) if noisy else normal
+    posterior, transform = GPyTorchPosterior(normal), getattr(model, "outcome_transform", None)
+    return posterior if transform is None else transform.untransform_posterior(posterior, X=points)
 
 
 @torch.no_grad()
@@ -209,7 +255,9 @@ def observe(model: Model, points: Tensor, y: Tensor | None = None) -> Model:
 
 def _matheron_path(model: Model) -> MatheronPathModel:
     """BoTorch reads a model's kernel and mean, so it would silently miss what a user's own ``forward`` does."""
-    if model.forward.__module__.startswith("botorch."):
+    if isinstance(model, SingleTaskGP | AbstractFullyBayesianSingleTaskGP) and model.forward.__module__.startswith(
+        "botorch."
+    ):
         with suppress(NotImplementedError):
             return MatheronPathModel(model)
     raise UnsupportedError(

@@ -53,6 +53,8 @@ class MatheronSampler:
     prior sample a posterior one: add k(., training) K^-1 (targets - sample at the training points - noise).
     """
 
+    in_order = True
+
     def __init__(self, gp: DenseGP, bases: list[Tensor]) -> None:
         """Each basis, ``(r, N + n)``, is given at the training points and then at the contexts."""
         self.gp, regression, n, n_train = gp, gp.regression, len(gp.contexts), gp.n_observations

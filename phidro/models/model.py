@@ -16,7 +16,9 @@ from phidro.ambiguity import AmbiguitySet
 from phidro.divergences import as_numbers
 from phidro.gp import Layout, bind, spreads
 from phidro.gp.dispatch import members
-from phidro.models.posterior import Adversary, RobustPosterior, check_directions
+from phidro.gp.generic import count_outputs
+from phidro.models.directions import check_caller, check_directions
+from phidro.models.posterior import Adversary, RobustPosterior
 
 _NEVER_OBSERVED = (
     "A robust value is never observed, so it has no observation noise, training data or fantasies, which knowledge "
@@ -33,11 +35,10 @@ class RobustModel(Model):
 
     Give it to any Monte Carlo acquisition function, with bounds, baselines and pending points in x. Each output has
     its own adversary and keeps its sign. A ``posterior_transform`` is applied before the adversary; objectives and
-    constraints see the robust values.
+    constraints see the robust values. A stock acquisition function that wants an output the other way is refused.
 
     Args:
-        model: A BoTorch model of (x, c) with a Gaussian posterior, under any outcome transform; an ``EnsembleModel``;
-            or a list of these.
+        model: Any BoTorch model of (x, c) whose posterior can be sampled.
         ball: The contexts and the distributions of them that the adversary may choose.
         context_dims: The model's input column for each column of the contexts. By default the last ones.
         maximize: Whether large outcomes are good, with one flag per output if there are several. ``False`` gives the
@@ -56,12 +57,12 @@ class RobustModel(Model):
         self.model = model
         self.ball = ball
         self.context_dims = context_dims
-        self.maximize = check_directions(maximize, model.num_outputs)
+        self.maximize = check_directions(maximize, self.num_outputs)
         self._kept: list = []  # the latest question about shared rows, and its answer
 
     @property
     def num_outputs(self) -> int:
-        return self.model.num_outputs
+        return count_outputs(self.model)
 
     @property
     def batch_shape(self) -> torch.Size:
@@ -86,7 +87,8 @@ class RobustModel(Model):
         check_model(self.model)
         X, contexts = as_numbers(X), self.ball.contexts
         contexts, repeats = (contexts, None) if any(map(spreads, members(self.model))) else _distinct(contexts)
-        gp = bind(self.model, Layout.of(X, contexts, self.context_dims))
+        gp = bind(self.model, Layout.of(X, contexts, self.context_dims), ball=self.ball)
+        check_caller(self, X, posterior_transform)
         maximize = check_directions(self.maximize, self.num_outputs)
         outputs = None if output_indices is None else list(output_indices)
         adversary = Adversary(self.ball, gp.layout, repeats, maximize, outputs, posterior_transform)
@@ -139,8 +141,13 @@ class RobustPaths(SamplePath):
         self.paths, self.spreads = DrawMatheronPaths(robust.model, **settings), spreads(robust.model)
         self.ball, self.context_dims = robust.ball, robust.context_dims
         [self.maximize] = check_directions(robust.maximize, 1)
+        self._unchecked = [robust]
 
     def forward(self, x: Tensor) -> Tensor:
+        if self._unchecked:
+            check_caller(self._unchecked[0], x, of_paths=True)
+            self._unchecked[0].posterior(x)  # which checks the units of the contexts
+            self._unchecked.clear()
         points = x if self.spreads else Layout.of(x, self.ball.contexts, self.context_dims).join(x).flatten(-3, -2)
         return self.ball.worst_case(self.paths(points).unflatten(-1, (x.shape[-2], -1)), self.maximize).value
 

@@ -1,14 +1,11 @@
 """The posterior of the robust value, in the form that BoTorch's samplers expect."""
 
 from bisect import bisect
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
 import torch
 from botorch.acquisition.objective import PosteriorTransform, ScalarizedPosteriorTransform
-from botorch.exceptions import UnsupportedError
 from botorch.posteriors import Posterior
 from botorch.sampling import MCSampler
 from botorch.sampling.get_sampler import GetSampler
@@ -20,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from phidro.ambiguity import AmbiguitySet
 from phidro.gp import JointSampler, Layout, Snapshot
 from phidro.gp.base import Draws, Extend
+from phidro.gp.sampled import transformed
 from phidro.memory import block_entries, require_memory
 from phidro.seeding import standard_normals
 
@@ -41,30 +39,19 @@ class Adversary:
 
     def __call__(self, outcomes: Tensor, x: Tensor) -> Tensor:
         """``(..., B, E, q, n, m)`` at the points ``(B, q, d_x)`` gives ``(..., B, E, q, m')``."""
-        maximize = self.maximize
         if self.outputs is not None:
-            outcomes, maximize = outcomes[..., self.outputs], tuple(maximize[output] for output in self.outputs)
+            outcomes = outcomes[..., self.outputs]
         if self.transform is not None:
             outcomes = transformed(self.transform, outcomes, self.layout.join(x[:, None]))
-            maximize = (not _is_total_cost(self.transform, maximize),) * outcomes.shape[-1]
         if self.repeats is not None:
             outcomes = outcomes[..., self.repeats, :]
-        by_output = zip(outcomes.unbind(-1), maximize, strict=True)
+        by_output = zip(outcomes.unbind(-1), self.directions(outcomes.shape[-1]), strict=True)
         return torch.stack([self.ball.worst_case(each, flag).value for each, flag in by_output], dim=-1)
 
-
-def transformed(transform: PosteriorTransform, outcomes: Tensor, points: Tensor) -> Tensor:
-    """Apply a posterior transform to samples ``(..., q, n, m)`` at the points ``(..., q, n, d)``."""
-    flat, dtype = outcomes.flatten(-3, -2), points.dtype
-    if type(transform) is ScalarizedPosteriorTransform:  # whose weights are often left in float32
-        transform, dtype = ScalarizedPosteriorTransform(transform.weights.to(flat), transform.offset), flat.dtype
-    values = transform.evaluate(Y=flat.to(dtype), X=points.flatten(-3, -2))
-    if values.shape[: flat.ndim - 1] != flat.shape[:-1]:
-        raise UnsupportedError(
-            f"{type(transform).__name__} mixes different points; give a posterior transform whose evaluate() maps "
-            "the outputs at each point on their own."
-        )
-    return values.reshape(*outcomes.shape[:-1], -1)
+    def directions(self, n_results: int) -> tuple[bool, ...]:
+        """Return whether each result is a least expectation."""
+        maximize = self.maximize if self.outputs is None else tuple(self.maximize[output] for output in self.outputs)
+        return maximize if self.transform is None else (not _is_total_cost(self.transform, maximize),) * n_results
 
 
 def _is_total_cost(transform: PosteriorTransform, maximize: tuple[bool, ...]) -> bool:
@@ -73,17 +60,6 @@ def _is_total_cost(transform: PosteriorTransform, maximize: tuple[bool, ...]) ->
         return False
     weights = transform.weights.tolist()
     return all(weight > 0 and not flag for weight, flag in zip(weights, maximize, strict=True) if weight != 0)
-
-
-def check_directions(maximize: bool | Sequence[bool], n_outputs: int) -> tuple[bool, ...]:
-    """Return one flag per output, or say what is wrong with those given."""
-    flags = np.atleast_1d(maximize.cpu() if isinstance(maximize, Tensor) else maximize)
-    if flags.dtype != bool or flags.shape != (n_outputs,):
-        raise ValueError(
-            f"maximize is {maximize!r}; give one True or False for each of the {n_outputs} outputs: True where large "
-            "values are good, False for a cost or a constraint <= 0."
-        )
-    return tuple(flags.tolist())
 
 
 class RobustPosterior(Posterior):
@@ -142,7 +118,7 @@ class RobustPosterior(Posterior):
         batches = self.X.reshape(self.batch_shape.numel(), *self.X.shape[-2:])
         normals = base_samples.reshape(torch.Size(sample_shape).numel(), len(batches), base_samples.shape[-1])
         if len(batches) == 1 or normals.stride(1) == 0:  # samplers give every batch the same numbers
-            samples = self._sample(batches, _count_shared_rows(batches), normals[:, 0])
+            samples = self._sample(batches, _count_shared_rows(batches) if self.sampler.in_order else 0, normals[:, 0])
         else:
             samples = torch.cat([self._sample(x[None], 0, normals[:, i]) for i, x in enumerate(batches)], dim=1)
         return samples.reshape(*sample_shape, *self.batch_shape, *self.members, *samples.shape[-2:])

@@ -102,10 +102,11 @@ def test_sample_paths_of_a_robust_model_follow_its_posterior(build):
     robust, x = phidro.RobustModel(build(noise=0.1) if build is make_gp else build(), BALL, maximize=False), rand(4, 2)
     values, posterior = draw_matheron_paths(robust, torch.Size([512]))(x), robust.posterior(x)
     assert ((values.mean(0) - posterior.mean[:, 0]).abs() < 0.3 * values.std(0)).all()
+    robust.maximize = True
     assert PathwiseThompsonSampling(robust)(rand(5, 3, 2)).shape == (5,)
     peaks, heights = get_optimal_samples(robust, BOX, 2, raw_samples=32, num_restarts=2)
     assert peaks.shape == (2, 2)
-    assert heights.min() > posterior.mean.max() - 0.5
+    assert heights.min() > robust.posterior(x).mean.max() - 0.5
     with pytest.raises(UnsupportedError, match="RobustThompsonSampling"):
         draw_matheron_paths(phidro.RobustModel(ModelListGP(make_gp()), BALL), torch.Size([1]))
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from botorch.acquisition import qLogNoisyExpectedImprovement
 from botorch.exceptions import UnsupportedError
-from botorch.models import KroneckerMultiTaskGP, ModelListGP, SingleTaskGP
+from botorch.models import ModelListGP, SingleTaskGP
 from botorch.sampling.get_sampler import get_sampler
 from gpytorch.kernels import MaternKernel
 
@@ -159,8 +159,6 @@ def test_several_outputs_need_one_flag_each(maximize):
 def test_unsupported_models_are_refused_by_name():
     with pytest.raises(UnsupportedError, match=r"SingleTaskGP has the batch shape \(4,\)"):
         robust(SingleTaskGP(rand(4, 5, 3), rand(4, 5, 1)), BALL)
-    with pytest.raises(UnsupportedError, match="cannot sample KroneckerMultiTaskGP"):
-        robust(KroneckerMultiTaskGP(rand(5, 3), rand(5, 2)), BALL).posterior(rand(1, 2))
     with pytest.raises(TypeError, match="model is a PhiBall"):
         phidro.RobustModel(BALL, make_gp())
 
