@@ -39,6 +39,5 @@ def _starts_of_ascent() -> Tensor | None:
     caller = next((frame for frame in frames if not frame.f_globals.get("__name__", "").startswith(_TRANSPARENT)), None)
     if caller is None or caller.f_code.co_qualname != "gen_candidates_scipy.<locals>.f":
         return None
-    return next(frame for frame in frames if frame.f_code.co_name == "gen_candidates_scipy").f_locals[
-        "initial_conditions"
-    ]
+    ascent = next(frame for frame in frames if frame.f_code.co_name == "gen_candidates_scipy")
+    return ascent.f_locals["initial_conditions"]

@@ -13,6 +13,7 @@ from botorch.models.model import Model, ModelList
 from botorch.models.transforms import Normalize
 from botorch.utils.transforms import is_ensemble
 from gpytorch.likelihoods import GaussianLikelihood
+from gpytorch.models import ExactGP
 from torch import Tensor
 from torch.nn import Module
 
@@ -223,5 +224,7 @@ def _cache(model: Model) -> _Cache:
     cache = vars(model).get(_CACHE)
     if cache is None or not cache.snapshot.matches(model):
         regressions = read(model.eval())  # from here on, train_inputs are the transformed ones
+        if cache is not None and regressions is None and isinstance(model, ExactGP):
+            model.prediction_strategy = None  # GPyTorch would go on predicting with the old numbers
         cache = vars(model)[_CACHE] = _Cache(Snapshot(model), regressions)
     return cache

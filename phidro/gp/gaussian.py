@@ -13,6 +13,7 @@ from phidro.gp.base import ContextGP, Draws, Extend, JointSampler, constant, far
 JITTER = 1e-6
 _COPIES = 6  # of a covariance matrix that are alive while it is built and factorised
 _ANCHORS = 64  # contexts whose covariance between candidates is exact
+_JOINT, _FEWEST_ANCHORS = 4096, 8  # more rows than fit in so many points have fewer anchors, down to this
 BLOCK = 512  # contexts of one candidate that are drawn together
 
 
@@ -97,28 +98,39 @@ class CholeskySampler:
     Every row has its exact distribution over all the contexts, and so have the anchors of all rows together. With more
     contexts, what the anchors leave unexplained is correlated between rows as is the part of the last anchor that the
     others leave unexplained. P rows then take (64 P)² + P n² numbers in place of (P n)².
+    More than 64 rows have fewer anchors, so that a whole baseline or a set of candidates can be drawn at once.
     """
 
     n_common, in_order = 0, True
 
-    def __init__(self, gp: GaussianGP) -> None:
-        self.gp, self.n_members, self.order = gp, gp.n_members, _anchors_first(gp.layout.contexts)
+    def __init__(self, gp: GaussianGP, n_anchors: int = _ANCHORS) -> None:
+        self.gp, self.n_members, self.n_anchors = gp, gp.n_members, min(n_anchors, len(gp.layout.contexts))
+        self.order = _anchors_first(gp.layout.contexts, self.n_anchors)
         self.n_per_row = len(self.order) * gp.n_outputs
-        self.anchored = min(len(self.order), _ANCHORS) * gp.n_outputs  # values of one row
+        self.anchored = self.n_anchors * gp.n_outputs  # values of one row
 
     def entries(self, n_rows: int, n_leading: int = 0) -> int:
-        return _COPIES * self.n_members * n_rows * ((n_leading + n_rows) * self.anchored**2 + self.n_per_row**2)
+        anchored = self._for(n_leading or n_rows).anchored
+        return _COPIES * self.n_members * n_rows * ((n_leading + n_rows) * anchored**2 + self.n_per_row**2)
 
     def start(self, rows: Tensor, common: Tensor, normals: Tensor) -> tuple[Draws, Extend]:
         none = _Leading.nothing(self.gp, rows)
         drawn = _Drawn(none, none.factor, none.factor, normals[:, :0])
-        draws, drawn = self._follow(drawn, rows[None], normals) if len(rows) else (no_draws, drawn)
-        return draws, lambda x, its_normals: self._follow(drawn, x, its_normals)[0]
+        if not len(rows):
+            return no_draws, lambda x, its_normals: self._for(x.shape[1])._follow(drawn, x, its_normals)[0]
+        sampler = self._for(len(rows))
+        draws, drawn = sampler._follow(drawn, rows[None], normals)
+        return draws, lambda x, its_normals: sampler._follow(drawn, x, its_normals)[0]
+
+    def _for(self, n_rows: int) -> "CholeskySampler":
+        """Return the sampler of a baseline of so many rows, which is the same with and without rows to follow it."""
+        affordable = max(_JOINT // n_rows, _FEWEST_ANCHORS)
+        return self if affordable >= self.n_anchors else CholeskySampler(self.gp, affordable)
 
     def _follow(self, drawn: _Drawn, x: Tensor, normals: Tensor) -> tuple[Draws, _Drawn]:
         """Sample batches that follow the rows drawn. If there were none, also return the first batch as those."""
         gp, q, a = self.gp, x.shape[1], self.anchored
-        anchors = gp.layout.join(x, self.order[:_ANCHORS]).flatten(1, 2)
+        anchors = gp.layout.join(x, self.order[: self.n_anchors]).flatten(1, 2)
         mean, deviation, rows = drawn.anchors.followed_by(gp, anchors)
         normals = torch.cat([drawn.normals, normals], 1)
         first = drawn._replace(anchors=_Leading(anchors[0], deviation[:, 0], rows[:, 0]), normals=normals)
@@ -144,10 +156,10 @@ class CholeskySampler:
         return draws, first
 
 
-def _anchors_first(contexts: Tensor) -> Tensor:
+def _anchors_first(contexts: Tensor, n_anchors: int) -> Tensor:
     """Return an order of the contexts in which each anchor is as far as can be from those before it."""
     order = torch.arange(len(contexts), device=contexts.device)
-    if len(contexts) <= _ANCHORS:
+    if len(contexts) <= n_anchors:
         return order
-    others = torch.ones_like(order).index_fill_(0, farthest_first(contexts, _ANCHORS), 0)
+    others = torch.ones_like(order).index_fill_(0, farthest_first(contexts, n_anchors), 0)
     return others.argsort(stable=True)

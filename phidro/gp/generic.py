@@ -9,7 +9,7 @@ import gpytorch
 import torch
 from botorch.acquisition.objective import PosteriorTransform
 from botorch.exceptions import UnsupportedError
-from botorch.models import HigherOrderGP, KroneckerMultiTaskGP, SingleTaskGP
+from botorch.models import HigherOrderGP, KroneckerMultiTaskGP, SingleTaskGP, SingleTaskVariationalGP
 from botorch.models.deterministic import MatheronPathModel
 from botorch.models.fully_bayesian import AbstractFullyBayesianSingleTaskGP
 from botorch.models.model import Model
@@ -48,8 +48,7 @@ class GenericGP(GaussianGP):
 
     def marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
         points = self.layout.join(x).flatten(0, 1)
-        padded = torch.cat([points, points[-1:].expand(-len(points) % GROUP, -1)])
-        calls = padded.unflatten(0, (-1, GROUP)).split(self.points_per_call // GROUP)
+        calls = _grouped(points, GROUP).split(self.points_per_call // GROUP)
         recompute = len(calls) > _CALLS_KEPT and points.requires_grad
         if recompute:
             self._moments(calls[0][:1].detach())  # fills the model's caches, so that both passes do the same work
@@ -92,8 +91,12 @@ class GenericGP(GaussianGP):
 
     def between(self, left: Tensor, right: Tensor) -> Tensor:
         # A call costs (left + right)², which for each point of the left is least when both are equally many.
-        blocks, known = left.split(max(len(right), 256)), len(right) * self.n_outputs
-        return torch.cat([self.joint(torch.cat([right.to(left), block]))[1][:, known:, :known] for block in blocks], 1)
+        size = math.ceil(len(left) / math.ceil(len(left) / max(len(right), GROUP)))
+        groups, known = _grouped(left, size), len(right) * self.n_outputs
+        both = torch.cat([right.to(left).expand(len(groups), -1, -1), groups], 1)
+        calls = both.split(max(self.points_per_call // both.shape[1], 1))
+        cross = torch.cat([self.joint(call)[1][..., known:, :known].flatten(1, 2) for call in calls], 1)
+        return cross[:, : len(left) * self.n_outputs]
 
     def untransform(self, samples: Tensor) -> Tensor:
         for warp in self._kind[1]:
@@ -104,9 +107,8 @@ class GenericGP(GaussianGP):
         """One of BoTorch's Matheron paths."""
         model, n = _matheron_path(self.model), len(self.layout.contexts)
         member = int(torch.rand((), dtype=torch.float64, device="cpu") * self.n_members)
-        require_memory(
-            6 * _PATH_FEATURES * n * self.n_members, f"A path in {n:,} contexts", self.layout.contexts.device
-        )
+        entries = 6 * _PATH_FEATURES * n * self.n_members
+        require_memory(entries, f"A path in {n:,} contexts", self.layout.contexts.device)
 
         def path(x: Tensor) -> Tensor:
             points = self._cast(self.layout.join(x).flatten(0, 1))
@@ -225,6 +227,11 @@ def count_outputs(model: Model) -> int:
     return model.target_shape.numel() if isinstance(model, HigherOrderGP) else model.num_outputs
 
 
+def _grouped(points: Tensor, size: int) -> Tensor:
+    """Return ``(k, d)`` in groups of a size, filled up with the last point."""
+    return torch.cat([points, points[-1:].expand(-len(points) % size, -1)]).unflatten(0, (-1, size))
+
+
 def _unwrap(posterior: Posterior) -> tuple[Posterior, list[Callable[[Tensor], Tensor]]]:
     """Return the posterior under any outcome transforms, and those transforms in the order they apply."""
     warps: list[Callable[[Tensor], Tensor]] = []
@@ -255,9 +262,11 @@ def observe(model: Model, points: Tensor, y: Tensor | None = None) -> Model:
 
 def _matheron_path(model: Model) -> MatheronPathModel:
     """BoTorch reads a model's kernel and mean, so it would silently miss what a user's own ``forward`` does."""
-    if isinstance(model, SingleTaskGP | AbstractFullyBayesianSingleTaskGP) and model.forward.__module__.startswith(
-        "botorch."
-    ):
+    variational = isinstance(model, SingleTaskVariationalGP) and model.num_outputs == 1
+    if variational:
+        model.model.variational_strategy._clear_cache()  # it has the batch shape of the latest question
+    stock = variational or isinstance(model, SingleTaskGP | AbstractFullyBayesianSingleTaskGP)
+    if stock and model.forward.__module__.startswith("botorch."):
         with suppress(NotImplementedError):
             return MatheronPathModel(model)
     raise UnsupportedError(

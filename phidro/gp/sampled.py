@@ -46,10 +46,8 @@ class SampledGP(GenericGP):
         """One member of an ensemble, picked by its weight."""
         if not self._has_members:
             return super().path()
-        quantile = torch.rand(1, dtype=torch.float64, device="cpu")
-        return lambda x: self._by_output(
-            self.members(self.layout.join(x).flatten(0, 1), quantile.to(x.device)), len(x)
-        )[0]
+        quantile = torch.rand(1, dtype=torch.float64, device="cpu").to(self.layout.contexts.device)
+        return lambda x: self._by_output(self.members(self.layout.join(x).flatten(0, 1), quantile), len(x))[0]
 
     @constant
     def sampler(self) -> JointSampler:

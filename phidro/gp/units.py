@@ -15,7 +15,7 @@ from phidro.ambiguity import AmbiguitySet
 from phidro.gp.base import Layout
 
 _REACH = 2.0  # widths of the rows' range; a reference may lie this far beyond them
-_CHANCE = 1e-3  # that evenly drawn rows leave a larger gap; few rows say little about their range
+_CHANCE = 1e-4  # that evenly drawn rows leave a larger gap; few rows say little about their range
 _TAIL = 0.05  # the weight of contexts that may lie anywhere
 _SHRUNKEN = 20  # a ratio of sizes
 
@@ -26,7 +26,7 @@ def check_units(model: Model, layout: Layout, ball: AmbiguitySet) -> None:
     if rows is None or settings.validate_input_scaling.off():
         return
     normalizing = [each for each in model.modules() if isinstance(each, Normalize)]
-    reach = max(_CHANCE ** (-1 / max(len(rows) - 1, 1)) - 1, _REACH)
+    reach, growth = (max(_CHANCE ** (-1 / max(n, 1)), 1 + _REACH) for n in (len(rows) - 1, len(rows)))
     weights, levels = ball.weights.cpu(), _categorical_columns(model)
     for column, dim in enumerate(layout.c_dims):
         contexts, seen = ball.contexts[:, column].cpu(), rows[:, dim].tolist()
@@ -34,8 +34,8 @@ def check_units(model: Model, layout: Layout, ball: AmbiguitySet) -> None:
         if low == high or dim in levels:
             continue
         least, most, size = contexts.min().item(), contexts.max().item(), max(-low, high)
-        apart = max(least - high, low - most) > reach * (high - low)
-        large = contexts.abs() > (1 + reach) * size
+        apart = max(least - high, low - most) > (reach - 1) * (high - low)
+        large = contexts.abs() > growth * size
         enlarged = 2 * large.sum() >= len(contexts) and weights[large].sum() > _TAIL
         shrunken = least < most and _SHRUNKEN * max(-least, most) < size
         problem = (

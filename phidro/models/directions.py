@@ -8,6 +8,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from traceback import walk_stack
 from types import SimpleNamespace
 from typing import Any
@@ -67,20 +68,18 @@ def check_caller(robust: Model, X: Tensor, transform: PosteriorTransform | None 
         later = getattr(caller, "posterior_transform", None) if of_paths or model is not robust else None
         rows = X.detach().flatten(0, -2)
         rows = rows[:: math.ceil(len(rows) / _ROWS), None]
-        checked.append(model)  # at once, since the samples come through here too
-        try:
-            with torch.no_grad(), seeded(0, X.device):
-                samples, directions = _trial_samples(model, rows, transform)
-                for name, merit in _merits(caller, model, rows, later):
-                    _check_agreement(name, merit, samples, directions)
-        except Exception:
-            checked.remove(model)
-            raise
+        with torch.no_grad(), seeded(0, X.device):
+            samples, directions = _trial_samples(model, rows, transform)
+            for name, merit in _merits(caller, model, rows, later):
+                _check_agreement(name, merit, samples, directions)
+        checked.append(model)
 
 
 def _stock_caller() -> Any:
     """Return the acquisition function or sampling strategy that is scoring points, if its rule is BoTorch's own."""
-    for frame, _ in walk_stack(inspect.currentframe()):
+    for frame, _ in islice(walk_stack(inspect.currentframe()), 2, None):
+        if frame.f_code is check_caller.__code__:  # which is drawing its own samples
+            return None
         if frame.f_code is get_optimal_samples.__code__:
             return SimpleNamespace(**frame.f_locals)
         caller = frame.f_locals.get("self") if frame.f_code.co_name == "forward" else None

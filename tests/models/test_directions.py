@@ -49,9 +49,9 @@ MINIMISERS = {
     "weights": lambda model: best(acquisition.analytic.ScalarizedPosteriorMean(model, MINUS)),
     "candidates": lambda model: MaxPosteriorSampling(model, **NEGATED)(GRID).item(),
     "path": lambda model: best(PathwiseThompsonSampling(model, **NEGATED)),
-    "transformed path": lambda model: best(
-        PathwiseThompsonSampling(model, posterior_transform=ScalarizedPosteriorTransform(MINUS))
-    ),
+    "transformed optima": lambda model: get_optimal_samples(
+        model, BOUNDS, 1, 32, 2, ScalarizedPosteriorTransform(MINUS)
+    )[0].item(),
     "optima": lambda model: get_optimal_samples(model, BOUNDS, 1, 32, 2, **NEGATED)[0].item(),
 }
 
