@@ -19,6 +19,7 @@ from phidro.divergences import as_numbers
 from phidro.gp import ContextGP, Layout, bind
 from phidro.gradients import map_blocks
 from phidro.models.directions import check_directions
+from phidro.models.model import check_one_output
 from phidro.space import Score
 from phidro.space.search import STEPS
 
@@ -43,6 +44,7 @@ class ContextAcquisition(UnitFreeAcquisition, AnalyticAcquisitionFunction):
         posterior_transform: PosteriorTransform | None = None,
     ) -> None:
         super().__init__(model, posterior_transform)
+        check_one_output(model, posterior_transform)
         self.ball = ball
         [self.maximize] = check_directions(maximize, 1)
         self.context_dims = context_dims

@@ -25,7 +25,7 @@ from phidro.gp import ContextGP, Layout, bind
 from phidro.gp.sampled import transformed
 from phidro.gradients import map_blocks
 from phidro.models.directions import check_directions
-from phidro.models.model import check_model
+from phidro.models.model import check_model, check_one_output
 from phidro.seeding import derive_seed, next_seed, seeded
 
 
@@ -55,10 +55,7 @@ class RobustThompsonSampling(UnitFreeAcquisition):
     ) -> None:
         check_model(model)
         super().__init__(model)
-        if model.num_outputs != 1 and not getattr(posterior_transform, "scalarize", False):
-            raise UnsupportedError(
-                f"{type(model).__name__} has {model.num_outputs} outputs; give a posterior_transform that makes one."
-            )
+        check_one_output(model, posterior_transform)
         self.ball = ball
         self.context_dims = context_dims
         [self.maximize] = check_directions(maximize, 1)

@@ -21,7 +21,7 @@ from phidro.ambiguity import AmbiguitySet
 from phidro.gp.base import GP, ContextGP, Layout
 from phidro.gp.combined import Ensemble, Outputs, WeightedSum
 from phidro.gp.dense import DenseGP
-from phidro.gp.generic import GenericGP, observe
+from phidro.gp.generic import GenericGP, count_outputs, observe
 from phidro.gp.perturbed import Perturbed, PerturbedGP, Shifted, ShiftedGP, spreads, unspread
 from phidro.gp.product import ProductGP
 from phidro.gp.regression import SINGLE_GPS, Regression, read
@@ -131,9 +131,9 @@ def _dispatch(
         parts = [_bind_members(group, layout) for group in groups]
     if transform is None:
         return parts[0] if len(parts) == 1 else Outputs(parts)
-    if type(transform) is ScalarizedPosteriorTransform and transform.weights.shape == (model.num_outputs,):
+    if type(transform) is ScalarizedPosteriorTransform and transform.weights.shape == (count_outputs(model),):
         singles = [single for part in parts for single in (part.parts if type(part) is Outputs else [part])]
-        if len(singles) == model.num_outputs:
+        if len(singles) == len(transform.weights):
             return WeightedSum(singles, transform.weights, transform.offset)
     return _unrecognised(model, layout, transform)
 

@@ -167,6 +167,12 @@ def check_model(model: Model) -> None:
             )
 
 
+def check_one_output(model: Model, transform: PosteriorTransform | None) -> None:
+    """Refuse a model that leaves several numbers to maximise."""
+    if (m := count_outputs(model)) != 1 and not getattr(transform, "scalarize", transform is not None):
+        raise UnsupportedError(f"{type(model).__name__} has {m} outputs; give a posterior_transform that makes one.")
+
+
 def _batch_shape(model: Model) -> torch.Size:
     try:
         return model.batch_shape or torch.Size()

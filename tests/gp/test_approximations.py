@@ -48,6 +48,22 @@ def test_rows_in_256_contexts_are_exact_alone_and_nearly_so_together(nu, d_c, er
     torch.testing.assert_close(ours.std(0), theirs.std(0), rtol=0.05 if nu > 1 else 0.4, atol=0)
 
 
+@pytest.mark.parametrize(("nu", "d_c", "error"), [(2.5, 1, 0.1), (2.5, 4, 0.1), (0.5, 2, 1.2)])
+def test_many_rows_keep_their_differences_with_8_anchors_and_their_samples_when_followed(nu, d_c, error, monkeypatch):
+    monkeypatch.setattr("phidro.gp.gaussian._JOINT", 32)
+    model, contexts = make_gp(d=2 + d_c, n=50, covar_module=MaternKernel(nu)), rand(64, d_c, seed=2)
+    x = rand(1, 2, seed=1) + torch.tensor([[0], [0.02], [0.1], [-0.3]])
+    sampler, exact = bind(model, Layout.of(x, contexts)).sampler, model.posterior(joined(x, contexts)).distribution
+    torch.manual_seed(0)
+    normals = torch.randn(4000, 4, 64)
+    leading = sampler.start(x, normals[:, :0], normals)[0](slice(None))
+    alone = sampler.start(x[:0], normals[:, :0], normals[:, :0])[1](x[None], normals)(slice(None))
+    torch.testing.assert_close(alone, leading)
+    both = leading, exact.sample(torch.Size([4000]))
+    ours, theirs = (phidro.worst_case(each.reshape(-1, 4, 64), "chi2", 0.5).value.diff() for each in both)
+    torch.testing.assert_close(ours.std(0), theirs.std(0), rtol=error, atol=0)
+
+
 def test_the_variance_of_a_diffuse_average_of_many_contexts_errs_by_under_1e_8_of_the_prior_variance():
     model, x, contexts = make_gp(d=10, lengthscale=1.0, outcome_transform=None), rand(2, 2), rand(1500, 8, seed=1)
     weights = (3 * rand(2, 1500, seed=2)).softmax(-1)

@@ -64,16 +64,16 @@ def _quick(monkeypatch):
     monkeypatch.setattr("botorch.acquisition.multi_objective.logei._load_attempted", True, raising=False)
 
 
-@pytest.mark.parametrize(("objective", "sign"), [("y", 1), ("-y", -1)])
-def test_maximising_f_and_minimising_minus_f_find_the_robust_optimum(objective, sign):
-    client = make_client(lambda x, wind: {"y": sign * bowl(x, wind), "tracked": x}, objective)
+@pytest.mark.parametrize(("objective", "unit"), [("y", 1e6), ("-y", -1e-6)])
+def test_maximising_f_and_minimising_minus_f_find_the_robust_optimum(objective, unit):
+    client = make_client(lambda x, wind: {"y": unit * bowl(x, wind), "tracked": x}, objective)
     point, arm = ask(client), best_robust_arm(client)
     assert point["x"] == pytest.approx(ROBUST_OPTIMUM, abs=0.03)
     assert point["wind"] in WINDS
     assert (arm.parameters, arm.trial_index, list(arm.outcomes)) == ({"x": 0.38}, 9, ["y"])
     mean, deviation = arm.outcomes["y"]
-    assert mean == pytest.approx(sign * (0.59 * bowl(0.38, 0) + 0.41 * bowl(0.38, 1000)), abs=0.02)
-    assert 0 < deviation < 0.05
+    assert mean / unit == pytest.approx(0.59 * bowl(0.38, 0) + 0.41 * bowl(0.38, 1000), abs=0.02)
+    assert 0 < deviation / abs(unit) < 0.05
 
 
 def test_a_loop_from_no_data_avoids_a_rare_catastrophe():
@@ -271,6 +271,16 @@ def test_a_recommendation_that_cannot_be_made_says_why():
     client.configure_generation_strategy()
     with pytest.raises(UnsupportedError, match="configure_robust_strategy"):
         best_robust_arm(client)
+
+
+def test_axs_own_recommendations_are_refused_only_while_the_strategy_is_robust():
+    client = make_client(lambda x, wind: {"y": x + wind / 1000}, grid={"x": [0.0, 1.0], "wind": WINDS})
+    with pytest.raises(UnsupportedError, match="best_robust_arm"):
+        client.get_best_parameterization()
+    with pytest.raises(UnsupportedError, match="robust_pareto_frontier"):
+        client.get_pareto_frontier()
+    client.configure_generation_strategy()
+    assert client.get_best_parameterization(use_model_predictions=False)[0] == {"x": 1.0, "wind": 1000.0}
 
 
 def test_a_stepped_context_and_a_parameter_derived_from_it():

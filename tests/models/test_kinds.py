@@ -79,6 +79,19 @@ def test_a_pending_experiment_leaves_less_to_learn_there_in_any_gaussian_model(n
     assert 0 <= gain(points[position, None]) < 0.9 * before
 
 
+def test_paths_of_a_variational_model_follow_its_posterior_after_a_batch_of_questions():
+    model, x = STOCK["variational"]().eval(), rand(3, 1, 2)
+    expected = phidro.RobustModel(model, BALL).posterior(x)
+    mean, deviation = expected.mean.flatten(), expected.variance.sqrt().flatten()
+    paths = torch.stack([phidro.RobustThompsonSampling(model, BALL, seed=seed)(x) for seed in range(16)])
+    assert ((paths.mean(0) - mean).abs() < deviation).all()
+
+
+def test_a_table_of_outputs_needs_a_transform_to_be_scored():
+    with pytest.raises(UnsupportedError, match="HigherOrderGP has 4 outputs"):
+        phidro.RobustPosteriorMean(STOCK["higher order"](), BALL)
+
+
 def test_tasks_as_contexts_need_one_output_task():
     points, ball = WITH_TASKS[:, 1:], phidro.PhiBall([[0], [1]], "kl", 0)
     with pytest.raises(ValueError, match="a single task in output_tasks"):

@@ -1,6 +1,9 @@
 """The best decisions so far, by their robust values."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import wraps
+from typing import Any
 
 from ax.adapter.torch import TorchAdapter
 from ax.api.client import Client
@@ -43,6 +46,31 @@ def robust_pareto_frontier(client: Client) -> list[RobustArm]:
     return _undominated(client)
 
 
+def _refused_if_robust(method: Callable[..., Any], remedy: str) -> Callable[..., Any]:
+    """Ax's own recommendations pick the luckiest context too. A strategy has no say in them, so they are wrapped."""
+
+    @wraps(method)
+    def guarded(client: Client, *args: Any, **kwargs: Any) -> Any:
+        if _robust_node(client) is not None:
+            raise UnsupportedError(
+                f"{method.__name__} would choose the contexts too, as if you could; call "
+                f"phidro.integrations.ax.{remedy}(client)."
+            )
+        return method(client, *args, **kwargs)
+
+    return guarded
+
+
+Client.get_best_parameterization = _refused_if_robust(Client.get_best_parameterization, "best_robust_arm")
+Client.get_pareto_frontier = _refused_if_robust(Client.get_pareto_frontier, "robust_pareto_frontier")
+
+
+def _robust_node(client: Client) -> RobustNode | None:
+    strategy = client._maybe_generation_strategy
+    node = None if strategy is None else strategy.nodes_by_name.get(NODE_NAME)
+    return node if isinstance(node, RobustNode) else None
+
+
 def _is_multi_objective(client: Client) -> bool:
     check_config(client._experiment.optimization_config)
     return client._experiment.optimization_config.is_moo_problem
@@ -76,9 +104,7 @@ def _undominated(client: Client) -> list[RobustArm]:
 
 def _fitted(client: Client) -> tuple[RobustNode, TorchAdapter]:
     """Return the client's robust node, and a model of all the data, whichever node is generating."""
-    strategy = client._maybe_generation_strategy
-    node = None if strategy is None else strategy.nodes_by_name.get(NODE_NAME)
-    if not isinstance(node, RobustNode):
+    if (node := _robust_node(client)) is None:
         raise UnsupportedError("This client has no contexts; call configure_robust_strategy first.")
     if client._experiment.lookup_data().df.empty:
         raise DataRequiredError("No trial has data yet; complete at least one.")
