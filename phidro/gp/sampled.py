@@ -124,9 +124,6 @@ class _SeededSampler(_MemberSampler):
 
     in_order = False
 
-    def entries(self, n_rows: int, n_leading: int = 0) -> int:
-        return 3 * super().entries(n_rows) ** 2  # it may well build a covariance
-
     def _values(self, points: Tensor, normals: Tensor) -> Tensor:
         seed = derive_seed(*normals.float().abs().cpu().view(torch.int32).tolist())
         values = torch.stack([self.gp.draw(batch.flatten(0, 1), len(normals), seed) for batch in points], 1)

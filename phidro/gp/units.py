@@ -53,7 +53,8 @@ def check_units(model: Model, layout: Layout, ball: AmbiguitySet) -> None:
 def _expected_range(seen: list[float], dim: int, normalizing: list[Normalize]) -> tuple[float, float]:
     """Return the range of an input's rows and of its declared bounds. BoTorch expects the unit interval by default."""
     ends, size = [min(seen), max(seen)], max(map(abs, seen))
-    if size <= 2 and (size > 0.01 or not normalizing):
+    tiny = normalizing and size <= 0.01 and len(seen) >= 10  # so many such rows, normalised, are in units of their own
+    if size <= 2 and not tiny:
         ends += [0, 1]
     for each in normalizing[:1]:
         columns = each.indices.tolist() if hasattr(each, "indices") else list(range(each.bounds.shape[-1]))

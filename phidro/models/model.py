@@ -141,12 +141,12 @@ class RobustPaths(SamplePath):
         self.paths, self.spreads = DrawMatheronPaths(robust.model, **settings), spreads(robust.model)
         self.ball, self.context_dims = robust.ball, robust.context_dims
         [self.maximize] = check_directions(robust.maximize, 1)
-        self._unchecked = [robust]
+        self._unchecked = [robust]  # until the first points show which columns are the contexts
 
     def forward(self, x: Tensor) -> Tensor:
         if self._unchecked:
             check_caller(self._unchecked[0], x, of_paths=True)
-            self._unchecked[0].posterior(x)  # which checks the units of the contexts
+            bind(self._unchecked[0].model, Layout.of(x, self.ball.contexts, self.context_dims), ball=self.ball)
             self._unchecked.clear()
         points = x if self.spreads else Layout.of(x, self.ball.contexts, self.context_dims).join(x).flatten(-3, -2)
         return self.ball.worst_case(self.paths(points).unflatten(-1, (x.shape[-2], -1)), self.maximize).value

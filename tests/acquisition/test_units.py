@@ -102,6 +102,22 @@ def test_few_rows_raise_no_false_alarm(n):
         assert ask(SingleTaskGP(points, rand(n, 1)), ball_over(70, 80)).isfinite().all()
 
 
+@pytest.mark.parametrize("normalized", [False, True])
+def test_a_method_of_the_users_raises_no_false_alarm_on_a_few_rows_in_one_corner(normalized):
+    method = phidro.Method(
+        model=lambda inputs, outcomes, d_x: SingleTaskGP(
+            inputs, outcomes, input_transform=Normalize(2) if normalized else None
+        ),
+        acquisition=lambda model, ball: phidro.RobustUpperConfidenceBound(model, ball),
+    )
+    contexts = {"c": phidro.Real(20, 80)}
+    study = phidro.Optimizer(
+        {"x": phidro.Real(0, 1)}, contexts, "y", radius=0.5, reference=[{"c": 70}, {"c": 80}], method=method
+    )
+    study.tell([{"x": i / 11, "c": 25 + i / 100, "y": i % 3} for i in range(12)])
+    assert len(study.ask()) == 1
+
+
 def test_heavy_tails_new_levels_and_declared_ranges_are_accepted():
     tails = phidro.PhiBall.from_distribution(torch.distributions.LogNormal(-1.5, 1.0), "chi2", 0.5, n_contexts=64)
     assert ask(make_gp(), tails).isfinite().all()
@@ -110,6 +126,11 @@ def test_heavy_tails_new_levels_and_declared_ranges_are_accepted():
     assert ask(make_gp(input_transform=Normalize(3, bounds=100 * BOX)), ball_over(20, 80)).isfinite().all()
     with settings.validate_input_scaling(False):
         assert ask(make_gp(), ball_over(20, 80)).isfinite().all()
+
+
+def test_a_normalised_model_in_metres_refuses_millimetres():
+    with pytest.raises(ValueError, match="in the units of the training inputs"):
+        ask(model_over(2e-4, 8e-4, transform="learned"), ball_over(0.2, 0.8))
 
 
 def test_fractions_among_percentages_could_be_meant_and_so_only_warn():
