@@ -251,7 +251,8 @@ class BatchedGP:
     def _times_prior(self, weights: Tensor) -> Tensor:
         """Return ``(G, k, n)`` times the prior covariance of a candidate's pairs of a context and an error."""
         table = weights.unflatten(2, (-1, self.n_errors))
-        return total(in_c[:, None] @ table @ in_x[:, None] for in_x, in_c in self._prior_factors).flatten(2)
+        by_error = ((table @ in_x[:, None]).mT.flatten(1, 2) @ in_c for in_x, in_c in self._prior_factors)
+        return self._by_cell(total(by_error))
 
     @constant
     def _prior_factors(self) -> list[tuple[Tensor, Tensor]]:

@@ -1,6 +1,7 @@
 """The policies that follow a model: a method's own parts, the bound, and the bound and a look-ahead in turn."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Self
@@ -105,7 +106,8 @@ class AcquisitionPolicy(GuidedPolicy):
             return by_chance(ball, self.task.search.streams)[:, None].expand(-1, x.shape[1], -1), None
         # Without a figure for the information, only the last decision is ever taken.
         last = x[:, -1] if is_batchable(self.context) else x[0, -1]
-        scores = self.context(*_arguments(self.context, self.models.posteriors[0], ball), last)
+        with _in_own_units():
+            scores = self.context(*_arguments(self.context, self.models.posteriors[0], ball), last)
         if scores.isnan().any():
             raise ValueError(f"The method's score of the contexts, {_name(self.context)}, returned NaN.")
         return scores.double().view(len(x), 1, -1).expand(-1, x.shape[1], -1), None
@@ -271,6 +273,16 @@ def default_policy(task: Task, models: Models, chooses_contexts: bool) -> Guided
     return (LookAhead if chooses_contexts and plain else UpperConfidenceBound)(task, models)
 
 
+@contextmanager
+def _in_own_units() -> Iterator[None]:
+    """The loop encodes the contexts and the rows alike, so its parts need not check that their units agree."""
+    from botorch import settings
+
+    with settings.validate_input_scaling(False):
+        yield
+
+
+@_in_own_units()
 def ranked_by_part(role: str, make: Callable, task: Task, models: Models, rank: Callable[[Score], Tensor]) -> Tensor:
     """Return decisions as they ``rank`` by a method's acquisition function or criterion, for the model as it is now.
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import Self
 
@@ -72,6 +72,7 @@ class BoTorchPosterior:
     surrogate: BoTorchSurrogate
     observations: Observations
     imagined: tuple[Model, Tensor] | None = None  # the model with experiments that are yet to be run, and their points
+    _variants: dict[int, list[Model]] = field(default_factory=dict, init=False)
 
     @property
     def gaussian(self) -> Self:
@@ -93,8 +94,11 @@ class BoTorchPosterior:
         return replace(self, imagined=(model, every))
 
     def ensemble(self, cells: Cells, alike: Sequence[list[int]] = ()) -> Ensemble:
-        layout = self._layout(cells)
-        members = [OneStudy(bind(model, layout)) for model in self._variants]
+        layout, rows = self._layout(cells), self.observations.points.shape[1]
+        size = ensemble_size(2 * rows, 2 * len(layout.contexts))  # its samples take none of the default's shortcuts
+        if size not in self._variants:
+            self._variants[size] = variants(self._of_rows, size, derive_seed(self.observations.seeds[0], rows))
+        members = [OneStudy(bind(model, layout)) for model in self._variants[size]]
         return _Members(self.bind(cells), members, cache(partial(self._default.ensemble, cells)))
 
     def _layout(self, cells: Cells) -> Layout:
@@ -104,11 +108,6 @@ class BoTorchPosterior:
         contexts, errors = layout.contexts, cells.errors
         pairs = torch.cat([contexts.repeat_interleave(len(errors), 0), errors.repeat(len(contexts), 1)], -1)
         return Shifted(pairs, layout.x_dims, layout.c_dims, layout.example, layout.x_dims)
-
-    @cached_property
-    def _variants(self) -> list[Model]:
-        rows = self.observations.points.shape[1]
-        return variants(self._of_rows, ensemble_size(rows), derive_seed(self.observations.seeds[0], rows))
 
     @cached_property
     def _default(self) -> DefaultPosterior:

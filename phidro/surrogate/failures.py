@@ -35,8 +35,9 @@ class Accidents(NamedTuple):
         """``labels`` are 1 for each experiment that failed and 0 for each that worked."""
         labels = replace(labels, prior=shared_prior(labels.prior.inputs, of_chance=True))
         regression, targets = DefaultPosterior(labels, (0.5,), warped=False).regression, labels.on_device.targets
-        failed = labels.in_units(targets)
-        rate = _rate_of_safest(take(failed, best_first(regression.leave_one_out()[0] - targets)))
+        failed, (misses, _) = labels.in_units(targets), regression.leave_one_out()
+        patterned = misses.square().sum(-1, keepdim=True) < targets.square().sum(-1, keepdim=True)
+        rate = _rate_of_safest(take(failed, best_first(misses - targets)), patterned)
         # A GP that passed through every row would see each failure alone, and luck could explain any one of them.
         noise = regression.noise.maximum((rate * (1 - rate) / labels.on_device.scale[:, None] ** 2)[..., None])
         regression = BatchedRegression.of(regression.kernel, regression.points, regression.targets, noise, None)
@@ -46,15 +47,16 @@ class Accidents(NamedTuple):
         return cls(regression, rate, (1 - by_luck / excess.square().clamp(min=1e-300)).clamp(min=0))
 
 
-def _rate_of_safest(failed: Tensor) -> Tensor:
+def _rate_of_safest(failed: Tensor, patterned: Tensor) -> Tensor:
     """Return the share of failures among the first rows, which the other rows take for the safest.
 
-    Accidents strike there as anywhere. It takes as many rows as give the lowest upper bound on their rate. One of their
-    failures is not counted, since it may be the first sign of an edge.
+    Accidents strike there as anywhere. It takes as many rows as give the lowest upper bound on their rate, or all if
+    the rows predict each other no better than their mean does. One failure is not counted, since it may be the first
+    sign of an edge.
     """
     failures, counts = failed.cumsum(-1), torch.ones_like(failed).cumsum(-1)
     share = (failures + 2) / (counts + 4)  # as in Agresti and Coull's interval
-    last = best(-share - _LUCK * (share * (1 - share) / counts).sqrt())
+    last = best(-share - _LUCK * (share * (1 - share) / counts).sqrt()).where(patterned, failed.shape[1] - 1)
     return (take(failures, last) - 1).clamp(min=0) / (last + 1)
 
 

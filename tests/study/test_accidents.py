@@ -51,7 +51,11 @@ def test_accidents_do_not_move_a_real_optimum():
 @pytest.mark.parametrize(("accidents", "tried_again"), [(4, True), (0, False)])
 def test_a_level_whose_only_run_failed_is_tried_again_once_accidents_are_known_to_happen(accidents, tried_again):
     study = Optimizer({"metal": Categorical(list(YIELDS))}, {"c": Categorical([0, 1])}, "y", radius=0.5)
-    others = list(YIELDS)[1:]
-    study.tell([{"metal": m, "c": c, "y": YIELDS[m] + c + k / 9} for m, c, k in product(others, (0, 1), range(2))])
+    others, yields = list(YIELDS)[1:], YIELDS | {"Cu": 66, "Fe": 66}
+    study.tell([{"metal": m, "c": c, "y": yields[m] + c + 9 * k} for m, c, k in product(others, (0, 1), range(2))])
     study.tell([{"metal": m, "c": i % 2, "y": "failed"} for i, m in enumerate(["Pd", *others[:accidents]])])
-    assert ({"metal": "Pd"} in study.ask(4)) == tried_again
+    asked = []
+    for step in range(6):
+        asked += study.ask()
+        study.tell(asked[-1] | {"c": step % 2, "y": yields[asked[-1]["metal"]] + 9 * (step % 3 == 0)})
+    assert ({"metal": "Pd"} in asked) == tried_again

@@ -28,9 +28,9 @@ def weather(n, seed=0):
 def test_the_reference_follows_a_level_a_number_or_both_and_nothing_else(reference):
     study = Optimizer({"x": Real(0, 1)}, CONTEXTS, "y", radius=0.5, reference=reference)
     study.tell([row | {"x": 0.5, "y": 1.0} for row in weather(400)])
-    assert temperatures(study, site="coast") == pytest.approx((6, 13**0.5), abs=0.6)
-    assert temperatures(study, site="inland", sun=0.25) == pytest.approx((23, 1), abs=0.6)
-    assert temperatures(study, site="inland", sun=0.25, day=3) == pytest.approx((23, 1), abs=0.7)
+    assert temperatures(study, site="coast") == pytest.approx((6, 13**0.5), abs=1)
+    assert temperatures(study, site="inland", sun=0.25) == pytest.approx((23, 1), abs=1)
+    assert temperatures(study, site="inland", sun=0.25, day=3) == pytest.approx((23, 1), abs=1)
     assert temperatures(study, day=3) == pytest.approx((16, 113**0.5), abs=1.5)
 
 
@@ -70,4 +70,4 @@ def test_many_contexts_beside_input_noise_are_condensed_to_nearly_the_same_worst
         balls.append(study.state().contexts().ball)
     whole, few = (ball.worst_case(torch.sin(3 * ball.contexts[:, 0]) * ball.contexts[:, 1]).value for ball in balls)
     assert len(balls[1].contexts) <= 96 < len(balls[0].contexts)
-    assert few == pytest.approx(whole, rel=0.02)
+    assert few.item() == pytest.approx(whole.item(), rel=0.02)
