@@ -33,6 +33,7 @@ class Member(NamedTuple):
     seed: int  # of the random numbers of this answer
     shape: Hashable  # whatever else the members of a group must share
     entries: int  # about how many numbers of the group's largest tensors are its own
+    unfinished: Sequence[int] = ()  # the positions of the rows without a number that a suggestion allows for
 
     @property
     def key(self) -> Hashable:

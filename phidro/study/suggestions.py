@@ -14,13 +14,12 @@ from phidro.policy.filling import Finished, Policy, Unfinished, fill_cells, fill
 from phidro.policy.space_filling import SpaceFilling, Tallies, sequences
 from phidro.seeding import derive_seed
 from phidro.space import Row
-from phidro.study.history import FAILED
+from phidro.study.history import FAILED, History
 from phidro.study.lockstep import Group, Member, in_lockstep
 from phidro.study.state import StudyState
 from phidro.surrogate.failures import Accidents
 
 MAX_BATCH = 500
-_Unfinished = dict[int, tuple[bool, str]]  # by position of a row: whether its context is unknown, and its state
 
 
 class ExhaustedError(ValueError):
@@ -39,19 +38,18 @@ class ExhaustedError(ValueError):
 class _Shape(NamedTuple):
     phase: str  # "initial", "random", "flat" or "guided"
     n_rows: int
-    unfinished: tuple[tuple[bool, str], ...]
+    unfinished: tuple[tuple[bool, str], ...]  # for each such row, whether its context is unknown, and its state
 
 
 def suggestions(states: Sequence[StudyState], n: int) -> list[list[Row] | Exception]:
     """Return n experiments for each study, or the error that it would raise alone."""
     if not (isinstance(n, Integral) and 1 <= n <= MAX_BATCH):
         raise ValueError(f"n must be a whole number from 1 to {MAX_BATCH}, got {n!r}.")
-    unfinished = dict(zip(states, map(_unfinished, states, _accidents(states)), strict=True))
-    members = partial(_member, n=n, unfinished=unfinished)
-    return in_lockstep(states, members, partial(_suggest, n=n, rows=unfinished))  # type: ignore[arg-type]
+    members = partial(_member, n=n, accidents=_accidents(states))
+    return in_lockstep(states, members, partial(_suggest, n=n))  # type: ignore[arg-type]
 
 
-def _accidents(states: Sequence[StudyState]) -> list[list[int]]:
+def _accidents(states: Sequence[StudyState]) -> dict[StudyState, list[int]]:
     """Return the failed rows of each study that are put down to accidents, and so are as if they had not been run.
 
     That matters where decisions are few and the world sets the contexts, since a failure there bars a whole decision.
@@ -66,8 +64,8 @@ def _accidents(states: Sequence[StudyState]) -> list[list[int]]:
 
     barring = [s for s in states if FAILED in s.history.states and s.domain.is_finite and not s.chooses_contexts]
     guided = [state for state in barring if _phase(state) == "guided"]
-    found = dict(zip(guided, in_lockstep(guided, member, lost), strict=True))
-    return [rows if isinstance(rows := found.get(state), list) else [] for state in states]  # an error comes again
+    found = zip(guided, in_lockstep(guided, member, lost), strict=True)
+    return {state: rows for state, rows in found if isinstance(rows, list)}  # an error comes again with the suggestion
 
 
 def _phase(state: StudyState) -> str:
@@ -76,22 +74,22 @@ def _phase(state: StudyState) -> str:
     return "random" if not state.parts.policy else "flat" if state.is_flat else "guided"
 
 
-def _member(state: StudyState, n: int, unfinished: Mapping[StudyState, _Unfinished]) -> Member:
+def _member(state: StudyState, n: int, accidents: Mapping[StudyState, list[int]]) -> Member:
     rows, chosen, contexts, phase = state.history.rows, state.chooses_contexts, None, _phase(state)
     if chosen or phase in ("flat", "guided"):
         spare = (n if chosen else 1) if state.parts.levels_alike else None
         contexts = state.contexts(None, spare, rows, listed=False)
-    shape = _Shape(phase, len(rows), tuple(unfinished[state].values()))
+    unfinished = _unfinished(state.history, accidents.get(state, []))
+    shape = _Shape(phase, len(rows), tuple(unfinished.values()))
     cells = state.n_cells(contexts) if contexts else 1
     looking_ahead = 1024 * (min(cells, 512) + len(rows)) * chosen
     entries = len(state.counts) * (len(rows) + cells) * (len(rows) + min(cells, 2048)) + looking_ahead + 512 * n
-    return Member(state, contexts, derive_seed(state.seed, len(rows)), shape, entries)
+    return Member(state, contexts, derive_seed(state.seed, len(rows)), shape, entries, list(unfinished))
 
 
-def _unfinished(state: StudyState, accidents: list[int]) -> _Unfinished:
-    """Return the kind of each row that lacks a number, those with a known context first."""
-    history, kinds = state.history, []
-    failed = sorted(set(history.positions(FAILED)) - set(accidents))
+def _unfinished(history: History, accidents: list[int]) -> dict[int, tuple[bool, str]]:
+    """Return the kind of each row that lacks a number by its position, those with a known context first."""
+    failed, kinds = sorted(set(history.positions(FAILED)) - set(accidents)), []
     worked = {tuple(map(row.get, history.planned)) for row in history.finished} if failed else set()
     for position in failed + history.positions("pending") + history.awaiting():
         row, kind = history.rows[position], FAILED if history.states[position] == FAILED else "pending"
@@ -100,10 +98,10 @@ def _unfinished(state: StudyState, accidents: list[int]) -> _Unfinished:
     return {position: kind for kind, position in sorted(kinds)}
 
 
-def _suggest(group: Group, n: int, rows: Mapping[StudyState, _Unfinished]) -> list[list[Row] | Exception]:
+def _suggest(group: Group, n: int) -> list[list[Row] | Exception]:
     first, shape, d_x = group.first, group.members[0].shape, group.first.prior.d_x
     assert isinstance(shape, _Shape)
-    lines = group.stack([state.history.encoded[list(rows[state])] for state in group.states])
+    lines = group.stack([member.state.history.encoded[list(member.unfinished)] for member in group.members])
     in_state = [[i for i, (_, state) in enumerate(shape.unfinished) if state == each] for each in (FAILED, "pending")]
     placed = sum(not unknown for unknown, _ in shape.unfinished)
     unfinished = Unfinished(lines[..., :d_x], lines[..., d_x : first.history.width], placed, *in_state)
