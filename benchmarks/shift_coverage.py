@@ -15,7 +15,7 @@ import torch
 import phidro
 from phidro.bench.lookup import find_problem
 from phidro.divergences import as_divergence
-from phidro.study.shifts import group_counts, shift
+from phidro.study.shifts import group_counts, shifts
 
 PAST = 19  # periods; the fewest from which 95% could be asked
 BINS = 8
@@ -26,12 +26,10 @@ def trial(
 ) -> tuple:
     known, coming = (np.array(hours["period"].isin(each)) for each in (past, [new]))
     radius = phidro.radius_from_shifts(hours[known], "period", divergence, level, BINS)
-    reference, counts = group_counts(
-        pd.concat([hours[known].assign(period=0), hours[coming].assign(period=1)]), "period", BINS
-    )
+    counts = group_counts(pd.concat([hours[known], hours[coming]]), "period", BINS)
     worst = phidro.worst_case(revenues[:, known], divergence, radius).value
     safe = (worst <= revenues[:, coming].mean(-1)).all().item()
-    return radius, shift(counts, reference, as_divergence(divergence)) <= radius, safe
+    return radius, shifts(counts, as_divergence(divergence))[-1] <= radius, safe
 
 
 if __name__ == "__main__":

@@ -21,7 +21,11 @@ class Balls:
         self._weights = torch.stack([ball.weights for ball in balls]).double()
         self._same_weights = bool((self._weights == self._weights[:1]).all())
         self.radius: float = getattr(balls[0], "radius", 0.0)
-        self.work: int = getattr(balls[0], "work", 0)  # the cost of one worst case, if it is more than a few passes
+
+    @property
+    def work(self) -> int:
+        """The cost of one worst case, if it is more than a few passes."""
+        return getattr(self.first, "work", 0)
 
     @cached_property
     def contexts(self) -> Tensor:
@@ -64,7 +68,8 @@ class Balls:
         return [self.first, *map(self._on_device, self.balls[1:])]
 
     def _on_device(self, ball: AmbiguitySet) -> AmbiguitySet:
-        return ball if ball.contexts.device == self.device else ball.to(self.device)
+        ball = ball if ball.contexts.device == self.device else ball.to(self.device)
+        return ball._for_search() if type(ball) is WassersteinBall else ball
 
 
 class PhiBalls(Balls):

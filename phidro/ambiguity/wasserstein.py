@@ -9,22 +9,23 @@ these lines. The search keeps a plan that overspends and one that does not, and 
 cross. If no plan is better there, a mixture of the two spends the radius exactly and is optimal.
 """
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NoReturn, Self
 
 import torch
 from torch import Tensor
 
 from phidro.ambiguity.ball import Ball, Matrix, Reweighting
+from phidro.ambiguity.moves import LineMoves, Moves, RegionMoves
 from phidro.devices import sum_by_index
-from phidro.divergences import ConvergenceError, Divergence, as_divergence, as_numbers, opaque
-from phidro.kernels import squared_distances
-from phidro.memory import block_entries, require_memory
+from phidro.divergences import ConvergenceError, Divergence, as_divergence, as_numbers, check_radius, opaque
+from phidro.memory import block_entries
 
 _MAX_STEPS = 200  # each step about halves the breaks that are left, and 30 are rare
 _TOLERANCE = 1e-14  # of a row's range: a plan that is better by less is the same plan
+_MOST_PAIRS = 2**17  # of a source and a target, up to which a study tries every move
 
 
 class WassersteinBall(Ball):
@@ -37,7 +38,7 @@ class WassersteinBall(Ball):
         radius: The size of the ball, in the units of the cost; 0 gives the plain mean.
         weights: ``(n_contexts,)``, relative, so counts are fine. Equal by default.
         cost: ``(n_contexts, n_contexts)``, of moving a unit of mass from each row's context to each column's. By
-            default the Euclidean distance.
+            default the Euclidean distance. ``(d_c,)`` gives that distance once each column is multiplied by a number.
     """
 
     def __init__(
@@ -45,13 +46,14 @@ class WassersteinBall(Ball):
         contexts: Matrix,
         radius: float,
         weights: Tensor | Sequence[float] | None = None,
-        cost: Matrix | None = None,
+        cost: Matrix | Sequence[float] | None = None,
     ) -> None:
         super().__init__(contexts, radius, weights)
-        points, [self._sources] = self._contexts.double(), self._weights.nonzero(as_tuple=True)
-        self._cost = None if cost is None else _checked_cost(cost, points)
-        on_line = cost is None and points.shape[-1] == 1
-        self._ground = _Line(points[:, 0], self._sources) if on_line else _Table(points, self._cost, self._sources)
+        points, [sources] = self._contexts.double(), self._weights.nonzero(as_tuple=True)
+        self._cost = table = None if cost is None else _checked_cost(cost, points)
+        if table is not None and table.ndim == 1:
+            points, table = points * table, None
+        self._moves = (LineMoves if table is None and points.shape[-1] == 1 else Moves)(points, table, sources)
 
     def worst_case(self, values: Tensor, maximize: bool = True) -> Reweighting:
         """Return the worst expectation of ``values``, ``(..., n_contexts)``. A row that is not finite gives NaN."""
@@ -61,7 +63,9 @@ class WassersteinBall(Ball):
 
     def with_radius(self, radius: float) -> Self:
         """Return the ball of another size."""
-        return type(self)(self._contexts, radius, self._weights, self._cost)
+        ball = copy.copy(self)
+        ball._radius = check_radius(radius)
+        return ball
 
     def to(self, device: torch.device | str) -> Self:
         """Return the same ball on another device."""
@@ -73,7 +77,15 @@ class WassersteinBall(Ball):
     @property
     def work(self) -> int:
         """About how many multiplications take as long as one worst case."""
-        return self._ground.work
+        return self._moves.work
+
+    def _for_search(self) -> Self:
+        """Return the ball with fewer moves, if trying them all would be too slow for a study's many worst cases."""
+        moves, ball = self._moves, copy.copy(self)
+        if type(moves) is not Moves or len(moves.sources) * len(moves.points) <= _MOST_PAIRS:
+            return self
+        ball._moves = RegionMoves(moves.points, moves.cost, moves.sources)
+        return ball
 
     def _worst_weights(self, values: Tensor) -> Tensor:
         """They solve a linear program, so they change with the values only by jumps."""
@@ -82,18 +94,23 @@ class WassersteinBall(Ball):
 
     def _solve(self, values: Tensor) -> Tensor:
         rows = values.reshape(-1, len(self._weights))
-        blocks = rows.split(max(block_entries(values.device) // 4 // len(self._weights), 1)) if len(rows) else []
+        blocks = rows.split(max(block_entries(values.device) // self._moves.entries, 1)) if len(rows) else []
         return torch.cat([rows[:0], *(self._minimize(block.double()).to(rows) for block in blocks)]).view(values.shape)
 
     def _minimize(self, values: Tensor) -> Tensor:
         low, high = values.amin(-1, keepdim=True), values.amax(-1, keepdim=True)
-        poison, masses, ground = low * 0 + high * 0, self._weights[self._sources], self._ground
+        poison, masses = low * 0 + high * 0, self._weights[self._moves.sources]
         if self._radius == 0:
             return self._weights + poison
         gaps = ((values - low) / (high - low)).nan_to_num_(0.0)
-        line = partial(_line, gaps, masses, ground)
-        safe = self._sources.expand(len(gaps), -1)
-        bold = gaps.argmin(-1, keepdim=True).expand_as(safe)
+        moves, lowest = self._moves.open_to(gaps)
+
+        def line(plan: Tensor) -> Tensor:
+            """Return the expected gap under each row's plan, and what the plan spends, ``(rows, 2)``."""
+            return torch.stack([gaps.gather(1, plan) @ masses, moves.costs(plan) @ masses], -1)
+
+        safe = moves.sources.expand(len(gaps), -1)
+        bold = lowest.expand_as(safe)
         at_safe, at_bold = line(safe), line(bold)
         searching = at_bold[:, 1] > self._radius
         for _ in range(_MAX_STEPS):
@@ -101,12 +118,13 @@ class WassersteinBall(Ball):
                 break
             gain, extra = (at_bold - at_safe).unbind(-1)
             lam = (-gain / extra).clamp_(min=0).where(searching, 0.0)
-            plan = ground.targets(gaps, lam, safe, bold.where(searching[:, None], safe))
+            plan = moves.targets(gaps, lam, safe, bold.where(searching[:, None], safe))
             at_plan = line(plan)
             gain, extra = (at_plan - at_safe).unbind(-1)
-            searching &= gain + lam * extra < -_TOLERANCE
-            over = (searching & (at_plan[:, 1] > self._radius))[:, None]
-            under = searching[:, None] & ~over
+            improvement, over = (-gain - lam * extra).where(searching, 0.0), at_plan[:, 1:] > self._radius
+            better = improvement[:, None] > _TOLERANCE
+            searching = improvement > _TOLERANCE + self._moves.tolerance * lam * self._radius
+            over, under = better & over, better & ~over
             bold, at_bold = plan.where(over, bold), at_plan.where(over, at_bold)
             safe, at_safe = plan.where(under, safe), at_plan.where(under, at_safe)
         else:
@@ -117,59 +135,14 @@ class WassersteinBall(Ball):
         return sum_by_index(moved.flatten(1), torch.cat([safe, bold], -1), gaps.shape[-1]) + poison
 
 
-def _line(gaps: Tensor, masses: Tensor, ground: "_Line | _Table", plan: Tensor) -> Tensor:
-    """Return the expected gap under each row's plan, and what the plan spends, ``(rows, 2)``."""
-    return torch.stack([gaps.gather(1, plan) @ masses, ground.costs(plan) @ masses], -1)
-
-
-class _Table:
-    """Any costs, from the contexts of positive weight to all. A price takes n² operations, until targets settle."""
-
-    def __init__(self, points: Tensor, cost: Tensor | None, sources: Tensor) -> None:
-        require_memory(3 * len(sources) * len(points), f"A Wasserstein ball of {len(points):,} contexts", points.device)
-        self.table = squared_distances(points[sources], points, exact=True).sqrt_() if cost is None else cost[sources]
-        self.work = 8 * self.table.numel()
-
-    def costs(self, plan: Tensor) -> Tensor:
-        return self.table.gather(1, plan.T).T
-
-    def targets(self, gaps: Tensor, lam: Tensor, safe: Tensor, bold: Tensor) -> Tensor:
-        """Return the best target of each source. One that is best at a lower and at a higher price still is."""
-        plan, (rows, sources) = safe.clone(), (safe != bold).nonzero(as_tuple=True)
-        size = max(block_entries(gaps.device) // 8 // gaps.shape[-1], 1)
-        for row, source in zip(rows.split(size), sources.split(size), strict=True):
-            totals = gaps.index_select(0, row).addcmul_(self.table.index_select(0, source), lam[row, None])
-            plan[row, source] = totals.min(-1).indices
-        return plan
-
-
-class _Line:
-    """Distances along one axis. The best target to the left is a running minimum, so a price takes n operations."""
-
-    def __init__(self, positions: Tensor, sources: Tensor) -> None:
-        self.positions, self.starts, order = positions, positions[sources], positions.argsort()
-        self.orders, self.work = torch.stack([order, order.flip(0)]), 256 * len(positions)
-        self.along = (positions[self.orders] - positions[self.orders[:, :1]]).abs()  # from the left, and from the right
-        self.places = self.orders.argsort()[:, sources]
-
-    def costs(self, plan: Tensor) -> Tensor:
-        return (self.positions.take(plan) - self.starts).abs_()
-
-    def targets(self, gaps: Tensor, lam: Tensor, safe: Tensor, bold: Tensor) -> Tensor:
-        """Return the best target of each source."""
-        charges, places = lam[:, None, None] * self.along, self.places.expand(len(gaps), -1, -1)
-        least, where = gaps.index_select(1, self.orders.flatten()).view_as(charges).sub_(charges).cummin(-1)
-        left, right = least.add_(charges).gather(-1, places).unbind(1)
-        targets = self.orders.expand_as(where).gather(-1, where.gather(-1, places))
-        return targets[:, 0].where(left <= right, targets[:, 1])
-
-
-def _checked_cost(cost: Matrix, points: Tensor) -> Tensor:
+def _checked_cost(cost: Matrix | Sequence[float], points: Tensor) -> Tensor:
     n, matrix = len(points), as_numbers(cost).detach().to(points, copy=True)
-    if matrix.shape != (n, n):
+    if matrix.shape not in ((n, n), points.shape[1:]):
         raise ValueError(f"cost has shape {tuple(matrix.shape)} but there are {n} contexts; make it {n} x {n}.")
     if not (matrix.isfinite().all() and (matrix >= 0).all()):
         raise ValueError("cost has a negative, infinite or NaN entry; give finite costs >= 0.")
+    if matrix.ndim == 1:
+        return matrix
     if matrix.diagonal().max() > 1e-3 * matrix.max():  # torch.cdist leaves a rounding error there
         raise ValueError("cost must be 0 on its diagonal, since mass that stays where it is costs nothing.")
     return matrix.fill_diagonal_(0)

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from phidro.ambiguity import Balls
-from phidro.batches import best, take
+from phidro.batches import best, choose, take
 from phidro.kernels import expanded_distances, same
 from phidro.progress import counted
 
 APART = 0.05  # of a parameter's range; nearer decisions are one choice
 ROUNDING = 0.01  # a real value within this share of its range from a planned one is that value, rounded
 _SAME_PLAN = 1e-3  # a decision this near a planned one would be that experiment again
+_SAME_STEP = 1e-6  # where only such decisions are left, as on a fine ladder, this is the distance that counts
 
 
 class Policy(Protocol):
@@ -83,7 +84,9 @@ def fill_decisions(n: int, policy: Policy, unfinished: Unfinished) -> Picks:
         )
         if taken.shape[1]:  # the best that is not taken or, if all are, the best of those taken least often
             ranked = ranked[:, : 4 * taken.shape[1] + 256]
-            ranked = take(ranked, near(ranked, taken, _SAME_PLAN).sum(-1).argmin(-1, keepdim=True))
+            gaps = expanded_distances(ranked, taken)
+            times, nearby = ((gaps <= within**2).sum(-1) for within in (_SAME_STEP, _SAME_PLAN))
+            ranked = take(ranked, nearby.add(times, alpha=taken.shape[1] + 1).argmin(-1, keepdim=True))
         picks.append(ranked[:, :1])
     return Picks(torch.cat(picks, 1), None, torch.full((len(planned),), n, device="cpu"))
 
@@ -105,11 +108,6 @@ def fill_cells(n: int, policy: Policy, unfinished: Unfinished, finished: Finishe
     return Picks(x[:, -n:], contexts[:, -n:], torch.cat(found, 1).cumprod(1).sum(1))
 
 
-def near(left: Tensor, right: Tensor, within: float) -> Tensor:
-    """Return which rows are within a distance of each other: ``(S, a, d)`` and ``(S, b, d)`` give ``(S, a, b)``."""
-    return expanded_distances(left, right) <= within**2
-
-
 def _new_cell(
     policy: Policy, taken: tuple[Tensor, Tensor], results: tuple[Tensor, Tensor, Tensor] | None, ball: Balls
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -120,7 +118,11 @@ def _new_cell(
     """
     ranked = policy.rank(taken[0][:, :0])
     ranked = ranked[:, : 2 * (taken[0].shape[1] + (results[0].shape[1] if results else 0)) + 16]  # some must be left
-    free = ball.reachable[:, None] & ~_used(near(ranked, taken[0], _SAME_PLAN), taken[1], ball)
+    gaps = expanded_distances(ranked, taken[0])
+    free, unrun = (
+        ball.reachable[:, None] & ~_used(gaps <= each**2, taken[1], ball) for each in (_SAME_PLAN, _SAME_STEP)
+    )
+    free = choose(free.flatten(1).any(-1), free, unrun)
     new = again = free
     if results is not None:
         run = same(ranked, results[0])

@@ -28,7 +28,12 @@ class SpaceFilling:
     repeats = False
 
     def rank(self, planned: Tensor) -> Tensor:
-        return self.candidates
+        """Repeats come last, so that the first few hold as many decisions as can be."""
+        ordered, order = keys(self.candidates).sort()
+        labels = (ordered.diff(prepend=ordered[:, :1]) > SAME).cumsum(-1).gather(1, order.argsort())
+        labels, order = labels.sort(stable=True)
+        repeated = labels.diff(prepend=labels[:, :1] - 1) == 0
+        return flagged_last(self.candidates, repeated.gather(1, order.argsort()))
 
     def context_scores(self, x: Tensor) -> tuple[Tensor, Tensor]:
         assert self.ball is not None
@@ -56,10 +61,16 @@ def sequences(domain: Domain, seeds: Sequence[int], tried: Tensor, n: int, initi
     """Continue each study's Sobol sequence, with untried points first or, after the initial design, emptier ones."""
     count = tried.shape[1]
     candidates = torch.stack([domain.sample(count + 16 * n + 256, seed)[count:] for seed in seeds]).to(tried)
+    spare = candidates[:, :0]
+    if domain.is_enumerated:  # the sequence can miss some, as at the top of a log scale
+        spare = domain.at(torch.arange(min(count + n, domain.count))).to(tried).expand(len(seeds), -1, -1)
     if not count or initial:
+        candidates = torch.cat([candidates, spare], 1)
         return flagged_last(candidates, same(candidates, tried).any(-1))
     room = expanded_distances(candidates, tried).amin(-1).round(decimals=9)
-    return flagged_last(candidates, room <= room.sort().values[:, (room.shape[1] - 1) // 2, None])
+    return torch.cat(
+        [flagged_last(candidates, room <= room.sort().values[:, (room.shape[1] - 1) // 2, None]), spare], 1
+    )
 
 
 class Tallies(NamedTuple):

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from phidro.devices import Constant
-from phidro.space.domain import SIFTED, Domain, Forbidden, cycled
+from phidro.space.combinations import Combinations
+from phidro.space.domain import Domain
 from phidro.space.encoding import Space
+from phidro.space.forbidden import Entries
 from phidro.space.parameters import Numeric, Ordinal, Row, as_number, rounded
 from phidro.space.polytope import TOLERANCE, Polytope
 
@@ -59,7 +61,7 @@ class ConstrainedDomain(Domain):
     parameter's column only on a log scale.
     """
 
-    def __init__(self, space: Space, constraints: Sequence[LinearConstraint], forbidden: Forbidden = ()) -> None:
+    def __init__(self, space: Space, constraints: Sequence[LinearConstraint], forbidden: Entries = ()) -> None:
         super().__init__(space, forbidden)
         self._constraints, self._first = constraints, space.decode(torch.zeros(1, space.width))[0]
         numeric = {name: k for name, k in space.parameters.items() if isinstance(k, Numeric) and k.size > 1}
@@ -73,22 +75,19 @@ class ConstrainedDomain(Domain):
         self._columns = [space.spans[name].start for name in numeric]
         self._logs = {space.spans[name].start: math.log(k.top / k.low) for name, k in numeric.items() if k.log}
         offsets = np.where([kind.log for kind in kinds], low / (high - low), 0)
-        ladders = {i: kind.grid()[:, 0].numpy() for i, kind in enumerate(kinds) if isinstance(kind, Ordinal)}
-        self._polytope = Polytope(weights * (high - low) / sizes[:, None], lower, upper, steps, offsets, ladders)
+        self._polytope = Polytope(weights * (high - low) / sizes[:, None], lower, upper, steps, offsets)
+        places = (np.array(self._columns)[:, None] == np.arange(space.width)).astype(float)
         matrix, *inner = self._polytope.inner_limits
-        self.is_narrowed, self._matrix = True, Constant(matrix @ np.eye(space.width)[self._columns])
+        self.is_narrowed, self._matrix = True, Constant(matrix @ places)
         self._limits, self._inner_limits = Constant(np.stack([lower, upper])), Constant(np.stack(inner))
         tied = [column for column in self._ladders if matrix[:, self._columns.index(column)].any()]
-        self._partners = Constant(np.eye(space.width)[tied])
-        self._steps = Constant(1 / steps.clip(min=1) @ np.eye(space.width)[self._columns])
+        self._partners = Constant(places[np.isin(self._columns, tied)])
+        self._steps = Constant(1 / steps.clip(min=1) @ places)
         rises = abs(matrix[lower == upper] / steps.clip(min=1))[:, steps > 0]  # of each equality's sum, by one step
         self._has_uneven_weights = any(np.ptp(each[each > 0]) > 1e-9 * each.max() for each in rises if each.any())
+        self._has_uneven_steps = any(isinstance(self._ladders[column], Ordinal) for column in tied)
         self._real = Constant(np.isin(range(space.width), space.real_columns).astype(float))
-        if self.is_enumerated:
-            possible = len(self.every.on(torch.device("cpu"))) > 0
-        else:
-            possible = len(numeric) > 0 and self._polytope.member_near(np.full(len(numeric), 0.5)) is not None
-        if not (possible or self.holds(space.sample(SIFTED, 0)).any()):
+        if not forbidden and self.is_empty:
             raise ValueError("No values within the parameters' ranges satisfy all the constraints.")
 
     def holds(self, points: Tensor) -> Tensor:
@@ -113,18 +112,6 @@ class ConstrainedDomain(Domain):
                     return found
         return row
 
-    def sample(self, n: int, seed: int) -> Tensor:
-        """Return the points of a Sobol sequence that are allowed, then those of a random walk if they are too few."""
-        points = self.space.sample(max(n, SIFTED), seed)
-        sifted = points[self.holds(points)][:n]
-        if len(sifted) == n or (self.is_enumerated and len(sifted)):
-            return cycled(sifted, n)
-        points, tied = points[Domain.holds(self, points)][: n - len(sifted)], self._polytope.matrix.any(0)
-        shares, members = self._as_shares(points), self._polytope.spread(points[:, self._columns].numpy(), seed)
-        shares[:, np.array(self._columns)[tied]] = torch.from_numpy(members[:, tied])
-        walked = self._as_points(shares)
-        return cycled(torch.cat([sifted, walked[self.holds(walked)]]), n)
-
     def project(self, points: Tensor, real_only: bool = False) -> Tensor:
         """Move all the numbers onto the constraints, round the steps, and let the real columns make up for that."""
         if self._ladders and not real_only:
@@ -146,6 +133,37 @@ class ConstrainedDomain(Domain):
             changed = torch.cat([changed, super().project(further).flatten(-3, -2)], -2)
         points, free = torch.broadcast_tensors(changed[..., None, :], partners[..., None, :, :])
         return torch.cat([changed, super().project(self._onto_constraints(points, free, passes=1)).flatten(-3, -2)], -2)
+
+    def _further(self, n: int, seed: int) -> Tensor:
+        """A random walk spreads them evenly, but it knows nothing of uneven steps or of what is forbidden."""
+        if self.is_enumerated or not self._polytope.matrix.any():
+            return super()._further(n, seed)
+        points = Domain(self.space, self._forbidden.entries).sample(n, seed)
+        walked = points[:0] if self._has_uneven_steps else self._walked(points, points, seed)
+        if len(walked) == n:
+            return walked
+        rare = super()._further(n - len(walked), seed)
+        stirred = self._walked(rare, points[: len(rare)], seed, keep_steps=True)
+        return torch.cat([walked, stirred, rare])
+
+    def _walked(self, points: Tensor, uniform: Tensor, seed: int, keep_steps: bool = False) -> Tensor:
+        """Return the points with the columns that a constraint names drawn afresh, where they are then allowed."""
+        shares, tied = self._as_shares(points), self._polytope.matrix.any(0)
+        members = shares[:, self._columns].numpy() if keep_steps else None
+        members = self._polytope.spread(uniform[:, self._columns].numpy(), seed, members)
+        shares[:, np.array(self._columns)[tied]] = torch.from_numpy(members[:, tied])
+        return self._kept_of(super().project(self._as_points(shares)))
+
+    def _combinations(self) -> Combinations:
+        matrix, limits = (each.on(torch.device("cpu")).numpy() for each in (self._matrix, self._limits))
+        return Combinations(
+            self.space, self._forbidden, matrix[:, [s.start for s in self.space.spans.values()]], *limits
+        )
+
+    def _of_solution(self, positions: Tensor) -> Tensor:
+        """Its real values are shares, and meet the constraints only within the solver's tolerance."""
+        points = self.space.at(positions)
+        return self.project(self._as_points(points).where(self._real.on(points.device) > 0, points), real_only=True)
 
     def _sums(self, row: Row, order: int = 1) -> np.ndarray:
         terms = ([weight * row[name] for name, weight in each.coefficients.items()] for each in self._constraints)

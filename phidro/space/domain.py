@@ -1,27 +1,25 @@
 """The decisions that may be suggested."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from phidro.devices import Constant
-from phidro.kernels import keys, same, squared_distances
+from phidro.kernels import squared_distances
+from phidro.space.combinations import Combinations
 from phidro.space.encoding import Space
+from phidro.space.forbidden import Entries, Forbidden
 from phidro.space.parameters import Numeric, Row
 
-Forbidden = Sequence[
-    Mapping[str, Sequence[Any]]
-]  # each entry forbids the decisions with one of these values for each name
-
-SIFTED = 2**14  # Sobol points among which the allowed ones are sought
-_ENUMERATED = 4096  # a finite space up to this size is scored whole
+ENUMERATED = 4096  # so many decisions are scored whole
+_SIFTED = 2**14  # Sobol points among which the allowed ones are sought
 _POOL = 2048  # evenly spread points, from which a search takes its samples
-_SPREAD = 256  # the first candidates of a list's sequence, each of which is as far as can be from those before it
+_PLENTY = 256  # of rare points. With fewer, integer programs look for more, and walks vary what they find.
+_SOLVED, _WALK = 16, 32  # the number of those programs, and the steps of a walk
 
 
 class Domain:
@@ -30,15 +28,9 @@ class Domain:
     A subclass narrows it by what it samples and allows, and by where it projects a point.
     """
 
-    def __init__(self, space: Space, forbidden: Forbidden = ()) -> None:
+    def __init__(self, space: Space, forbidden: Entries = ()) -> None:
         self.space, self.is_narrowed, self._pools = space, bool(forbidden), dict[int, Constant]()
-        self._forbidden = [
-            [
-                (space.spans[name], Constant(np.array([*map(space.parameters[name].encode, its)])))
-                for name, its in e.items()
-            ]
-            for e in forbidden
-        ]
+        self._forbidden = Forbidden(space, forbidden)
         self._ladders = {
             space.spans[name].start: kind
             for name, kind in space.parameters.items()
@@ -52,32 +44,54 @@ class Domain:
     def is_finite(self) -> bool:
         return self.space.size < math.inf
 
-    @property
+    @cached_property
     def is_enumerated(self) -> bool:
-        """Whether ``rank`` returns every point."""
-        return self.space.size <= _ENUMERATED
+        """Whether a search scores every point."""
+        if self.space.size <= ENUMERATED:
+            return True
+        return self.is_finite and self.is_narrowed and self._listing[1] and len(self._listing[0]) <= ENUMERATED
+
+    @property
+    def is_empty(self) -> bool:
+        return self.is_narrowed and not (self.holds(self.space.sample(64, 0)).any() or len(self._rare))
 
     @cached_property
     def every(self) -> Constant:
         """The points of a domain that is enumerated."""
-        return Constant((grid := self.space.grid())[self.holds(grid)])
+        return Constant(self._kept_of(self.space.grid()) if self.space.size <= ENUMERATED else self._rare)
+
+    @property
+    def count(self) -> int:
+        """How many those are."""
+        return len(self.every.on(torch.device("cpu")))
+
+    def blocks(self, device: torch.device) -> Iterator[Tensor]:
+        """Yield ``every`` point, in as many parts as its size calls for."""
+        yield self.every.on(device)
+
+    def at(self, positions: Tensor) -> Tensor:
+        """Return the points at some positions in ``every``."""
+        return self.every.on(positions.device)[positions]
 
     def holds(self, points: Tensor) -> Tensor:
         """Return whether each point of the space, ``(..., width)``, may be suggested."""
-        allowed = torch.ones_like(points[..., 0], dtype=torch.bool)
-        for entry in self._forbidden:
-            matches = [same(points[..., None, span], its.on(points.device)).any(-1)[..., 0] for span, its in entry]
-            allowed &= ~torch.stack(matches).all(0)
-        return allowed
+        return ~self._forbidden.hits(points)
 
     def decode(self, point: Tensor) -> Row:
         """Return a point as a decision that is allowed, without needless digits."""
         return self.space.tidy(self.space.decode(point[None])[0])
 
     def sample(self, n: int, seed: int) -> Tensor:
-        """Return n evenly spread points, or none if none is found. A larger n continues the same sequence."""
-        points = self.space.sample(max(n, SIFTED) if self._forbidden else n, seed)
-        return cycled(points[self.holds(points)], n)
+        """Return n evenly spread points, or none if there is none. A larger n continues the same sequence."""
+        if not self.is_narrowed:
+            return self.space.sample(n, seed)
+        found = []
+        for points in self.space.samples(max(n, _SIFTED), seed, _POOL):
+            found.append(self._kept_of(points))
+            if sum(map(len, found)) >= n:
+                return torch.cat(found)[:n]
+        sifted = torch.cat(found)
+        return cycled(torch.cat([sifted, self._further(n - len(sifted), seed)]), n)
 
     def pool(self, n: int) -> Constant:
         """Return at least n evenly spread points, which are always the same."""
@@ -104,34 +118,53 @@ class Domain:
         """Return allowed points at or beside some others."""
         if not self.is_enumerated:
             return self.allowed(self.project(self.space.snap(points)), otherwise)
-        every = self.every.on(points.device)
-        return every[squared_distances(points.flatten(0, -2), every).float().argmin(-1)].view(points.shape)
+        gaps = [squared_distances(points.flatten(0, -2), block).float() for block in self.blocks(points.device)]
+        return self.at(torch.cat(gaps, -1).argmin(-1)).view(points.shape)
 
+    def _further(self, n: int, seed: int) -> Tensor:
+        """Return up to n points, for a Sobol sequence that has too few allowed ones."""
+        return self._rare[torch.randperm(len(self._rare), generator=torch.Generator().manual_seed(seed))[:n]]
 
-class ListedDomain(Domain):
-    """Some decisions, each of which is given back as it was written."""
+    @cached_property
+    def _rare(self) -> Tensor:
+        """Allowed points, however few there are. It is empty only if the domain is."""
+        positions, is_complete = self._listing
+        points = self.space.at(torch.from_numpy(positions))
+        if columns := self.space.real_columns:
+            points = cycled(points, max(len(points), _POOL))
+            points[:, columns] = self.space.sample(max(len(points), 1), 0)[: len(points), columns]
+            points = self.project(points, real_only=True)
+        points = self._kept_of(points)
+        if len(points) >= _PLENTY or (is_complete and not (len(positions) and columns)):
+            return points
+        positions, is_impossible = self._combinations().solved(_SOLVED)
+        points = torch.cat([points, self._kept_of(self._of_solution(torch.from_numpy(positions)))])
+        if not (len(points) or is_impossible):
+            raise ValueError("A long search found no decision that is allowed; loosen the constraints.")
+        return self._varied(points) if len(points) else points
 
-    is_finite = is_enumerated = True
+    def _varied(self, points: Tensor) -> Tensor:
+        """Return distinct points at the ends of walks from these, in which a parameter or two are drawn afresh."""
+        points, generator = cycled(points, _POOL), torch.Generator().manual_seed(0)
+        widths = torch.tensor([kind.width for kind in self.space.parameters.values()])
+        for others in self.space.samples(_WALK * _POOL, 0, _POOL):
+            drawn = torch.rand(_POOL, len(widths), generator=generator) < 1 / len(widths)
+            changed = others.where(drawn.repeat_interleave(widths, 1), points)
+            points = self.allowed(self.project(changed), points)
+        return points.unique(dim=0)
 
-    def __init__(self, within: Domain, rows: list[Row]) -> None:
-        super().__init__(within.space)
-        points = self.space.encode(rows)
-        kept = within.holds(points) & same(self.space.snap(points)[:, None], points[:, None])[:, 0, 0]
-        unique = {tuple(point): row for point, row, ok in zip(points.tolist(), rows, kept, strict=True) if ok}
-        self._points, self._rows = points.new_tensor(list(unique)).view(-1, self.space.width), list(unique.values())
-        self.every, self._keys = Constant(self._points), keys(self._points)
+    @cached_property
+    def _listing(self) -> tuple[np.ndarray, bool]:
+        return self._combinations().listed()
 
-    def decode(self, point: Tensor) -> Row:
-        return dict(self._rows[int((self._keys - keys(point)).abs().argmin())])
+    def _combinations(self) -> Combinations:
+        return Combinations(self.space, self._forbidden, np.zeros((0, len(self.space.parameters))), *np.zeros((2, 0)))
 
-    def sample(self, n: int, seed: int) -> Tensor:
-        points = self._points[torch.randperm(len(self._points), generator=torch.Generator().manual_seed(seed))]
-        room, count = torch.full((len(points),), math.inf, dtype=points.dtype), min(n, len(points), _SPREAD)
-        for step in range(count):
-            chosen = room.argmax()
-            room = room.minimum((points - points[chosen]).square().sum(-1))
-            room[chosen] = step - count  # which keeps the order
-        return cycled(points[room.clamp(max=0).argsort(stable=True)], n)
+    def _of_solution(self, positions: Tensor) -> Tensor:
+        return self.space.at(positions)
+
+    def _kept_of(self, points: Tensor) -> Tensor:
+        return points[self.holds(points)]
 
 
 def cycled(points: Tensor, n: int) -> Tensor:

@@ -1,7 +1,7 @@
 """Named parameters together, as points of the unit cube."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import accumulate, count
 from typing import Any
 
@@ -29,7 +29,7 @@ class Space:
         self.width = edges[-1] or 1
         self.size = math.prod(parameter.size for parameter in parameters.values())
         self.real_columns = [self.spans[name].start for name, each in parameters.items() if each.size == math.inf]
-        self.discrete_columns = [column for column in range(self.width) if column not in self.real_columns]
+        self.discrete_columns = sorted(set(range(self.width)) - set(self.real_columns))
 
     def check(self, row: Mapping[str, Any]) -> Row:
         """Return this space's part of a row, in plain form, or say which value is wrong."""
@@ -105,7 +105,18 @@ class Space:
 
     def sample(self, n: int, seed: int) -> Tensor:
         """Return the first n points of a scrambled Sobol sequence."""
-        return self.from_unit(SobolEngine(len(self.parameters), scramble=True, seed=seed).draw(n, dtype=torch.float64))
+        return next(self.samples(n, seed, n))
+
+    def samples(self, n: int, seed: int, block: int) -> Iterator[Tensor]:
+        """Yield the same points, so many at a time."""
+        engine = SobolEngine(len(self.parameters), scramble=True, seed=seed)
+        for start in range(0, n, block):
+            yield self.from_unit(engine.draw(min(block, n - start), dtype=torch.float64))
+
+    def at(self, positions: Tensor) -> Tensor:
+        """Turn the position of each parameter's level or step into points. That of a real one is its column."""
+        pairs = zip(self.parameters.values(), positions.T, strict=True)
+        return torch.cat([each[:, None] if kind.size == math.inf else kind.encoded(each) for kind, each in pairs], -1)
 
     def grid(self) -> Tensor:
         """Return every point of a finite space."""

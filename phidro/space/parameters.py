@@ -1,10 +1,12 @@
 """The kinds of parameter and context. Each turns its values into columns between 0 and 1."""
 
 import math
+from bisect import bisect
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
+from numbers import Integral
 from typing import Any, ClassVar
 
 import numpy as np
@@ -60,12 +62,25 @@ class Numeric:
         number = as_number(value)
         if self.log and number <= 0:
             raise ValueError(f"{value!r} is not positive, which a log scale needs")
-        return number
+        return number if (position := self.position(number)) is None else float(self._rung(position))
+
+    def position(self, value: float) -> int | None:
+        """Return the rung of a ladder that a value is on, up to the rounding of a sum such as 0.1 + 0.2."""
+        if self.size == math.inf:
+            return None
+        position = self._nearest(value)
+        on_it = math.isclose(value, self._rung(position), rel_tol=1e-14, abs_tol=1e-15 * (self.high - self.low))
+        return position if on_it else None
 
     def encode(self, value: float) -> list[float]:
-        """Return the model's columns for a checked value."""
-        origin, length = self._scale
-        return [((math.log(value) if self.log else value) - origin) / length]
+        """Return the model's columns for a checked value. Those of a rung are, bit for bit, what a search finds."""
+        if (position := self.position(value)) is None:
+            return [self._share(value)]
+        return self.encoded(torch.tensor([position], dtype=torch.float64, device="cpu"))[0].tolist()
+
+    def encoded(self, positions: Tensor) -> Tensor:
+        """Return the columns of some rungs, ``(n, width)``."""
+        return self._shares(positions)[:, None]
 
     def decode(self, columns: list[float]) -> Any:
         """Return the allowed value that the model's columns stand for."""
@@ -82,7 +97,7 @@ class Numeric:
         """Turn uniform numbers, ``(n,)``, into evenly spread encoded values, ``(n, width)``."""
         if self.size == math.inf or self.log:
             return self.snap(uniform[:, None])
-        return self._shares((uniform * self.size).floor().clamp(max=self.size - 1))[:, None]
+        return self.encoded((uniform * self.size).floor().clamp(max=self.size - 1))
 
     def snap(self, columns: Tensor) -> Tensor:
         """Return the nearest allowed encoded values."""
@@ -90,14 +105,14 @@ class Numeric:
 
     def grid(self) -> Tensor:
         """Return every encoded value of a ladder, ``(size, width)``."""
-        return self._shares(torch.arange(self.size, dtype=torch.float64))[:, None]
+        return self.encoded(torch.arange(self.size, dtype=torch.float64))
 
     def alternatives(self, columns: Tensor) -> Tensor:
         """Return encoded values worth trying in place of these, ``(..., 1)``: 1, 2, 4, ... steps away."""
         steps = 2 ** torch.arange(int(self.size).bit_length(), dtype=columns.dtype, device=columns.device)
         return self._shares((self._index(columns) + torch.cat([-steps, steps])).clamp(0, self.size - 1))[..., None]
 
-    @property
+    @cached_property
     def top(self) -> float:
         """The largest allowed value."""
         return self.high if self.size == math.inf else self._rung(int(self.size) - 1)
@@ -108,11 +123,19 @@ class Numeric:
         low, top = (math.log(end) if self.log else end for end in (self.low, self.top))
         return low, top - low or (1 if self.log else abs(low) or 1)
 
+    def _share(self, value: float) -> float:
+        origin, length = self._scale
+        return ((math.log(value) if self.log else value) - origin) / length
+
+    def _nearest(self, value: float) -> int:
+        """Return the nearest rung of an even ladder."""
+        return round(min(max((value - self.low) / (self.top - self.low or 1), 0), 1) * (self.size - 1))
+
     def _rung(self, index: int) -> Any:
         raise NotImplementedError
 
     def _index(self, shares: Tensor) -> Tensor:
-        """Return the nearest rung of an even ladder."""
+        """Return the same for encoded values."""
         even = (self.at(shares.clamp(0, 1)) - self.low) / (self.top - self.low or 1) if self.log else shares
         return (even.clamp(0, 1) * (self.size - 1)).round()
 
@@ -185,9 +208,9 @@ class Integer(Numeric):
         return int(self.high - self.low + 1)
 
     def check(self, value: Any) -> int:
-        if not super().check(value).is_integer():
+        if not (number := super().check(value)).is_integer():
             raise ValueError(f"{value!r} is not a whole number")
-        return int(value)
+        return int(value if isinstance(value, Integral) else number)
 
     def _rung(self, index: int) -> int:
         return int(self.low) + index
@@ -221,6 +244,10 @@ class Ordinal(Numeric):
     def _rung(self, index: int) -> float:
         return self.levels[index]
 
+    def _nearest(self, value: float) -> int:
+        above = min(bisect(self.levels, value), self.size - 1)
+        return min(max(above - 1, 0), above, key=lambda position: abs(self.levels[position] - value))
+
     def _index(self, shares: Tensor) -> Tensor:
         ladder = self._ladder.on(shares.device)
         return torch.bucketize(shares.contiguous(), (ladder[1:] + ladder[:-1]) / 2).to(shares)
@@ -230,7 +257,7 @@ class Ordinal(Numeric):
 
     @cached_property
     def _ladder(self) -> Constant:
-        return Constant(np.array([self.encode(level)[0] for level in self.levels], dtype=float))
+        return Constant(np.array([self._share(level) for level in self.levels], dtype=float))
 
 
 @dataclass(frozen=True, init=False)
@@ -271,20 +298,26 @@ class Categorical:
         return (table - table.min(0)) / np.ptp(table, axis=0).max()
 
     def check(self, value: Any) -> Hashable:
-        if pd.isna(value) is True:  # a DataFrame may hold a level of None as NaN
+        if not isinstance(value, str) and pd.isna(value) is True:  # a DataFrame may hold a level of None as NaN
             value = None
-        if value not in self.levels:
+        if (position := self.position(value)) is None:
             raise ValueError(f"{value!r} is not one of {list(self.levels)}")
-        return self.levels[self.levels.index(value)]
+        return self.levels[position]
+
+    def position(self, value: Any) -> int | None:
+        return self._positions.get(value) if isinstance(value, Hashable) else None
 
     def encode(self, value: Hashable) -> list[float]:
-        return self._rows[value]
+        return self._rows[self._positions[value]]
+
+    def encoded(self, positions: Tensor) -> Tensor:
+        return self.alternatives(positions)[positions.long()]
 
     def decode(self, columns: list[float]) -> Hashable:
         return self.levels[columns.index(max(columns[: self.size]))]
 
     def from_unit(self, uniform: Tensor) -> Tensor:
-        return self.alternatives(uniform)[(uniform * self.size).long().clamp(max=self.size - 1)]
+        return self.encoded((uniform * self.size).clamp(max=self.size - 1))
 
     def snap(self, columns: Tensor) -> Tensor:
         return self.alternatives(columns)[columns[..., : self.size].argmax(-1)]
@@ -300,8 +333,12 @@ class Categorical:
         return Constant(self.grid())
 
     @cached_property
-    def _rows(self) -> dict[Hashable, Any]:
-        return dict(zip(self.levels, self.grid().numpy(), strict=True))
+    def _rows(self) -> np.ndarray:
+        return self._grid.on(torch.device("cpu")).numpy()
+
+    @cached_property
+    def _positions(self) -> dict[Hashable, int]:
+        return {level: position for position, level in enumerate(self.levels)}
 
 
 def _descriptors(levels: tuple[Hashable, ...], table: Any) -> tuple[tuple[float, ...], ...] | None:
@@ -346,11 +383,17 @@ class Held:
     def encode(self, value: Any) -> list[float]:
         return self.kind.encode(value)
 
+    def position(self, value: Any) -> int | None:
+        return 0 if value == self.value else None
+
+    def encoded(self, positions: Tensor) -> Tensor:
+        return self.grid().expand(len(positions), -1)
+
     def decode(self, columns: list[float]) -> Any:
         return self.value
 
     def from_unit(self, uniform: Tensor) -> Tensor:
-        return self.grid().expand(len(uniform), -1)
+        return self.encoded(uniform)
 
     def snap(self, columns: Tensor) -> Tensor:
         return self.alternatives(columns)[0].expand_as(columns)
@@ -369,7 +412,7 @@ class Held:
 def allowed(kind: Parameter, value: Any) -> Any:
     """Return a value in its plain form, or say why it could not be suggested."""
     value = kind.check(value)
-    if isinstance(kind, Categorical):
+    if isinstance(kind, Categorical) or (kind.size == math.inf and kind.low <= value <= kind.high):
         return value
     nearest = kind.decode(kind.encode(value))
     if not math.isclose(nearest, value, rel_tol=1e-9, abs_tol=1e-12 * (kind.high - kind.low)):

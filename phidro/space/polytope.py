@@ -1,6 +1,5 @@
-"""The polytope that linear constraints leave: its members, and points that are spread evenly over it."""
+"""The polytope that linear constraints leave, and points that are spread evenly over it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -25,54 +24,25 @@ class Polytope:
     upper: np.ndarray
     steps: np.ndarray
     offsets: np.ndarray
-    ladders: Mapping[int, np.ndarray]  # the values of each column whose steps are uneven
 
     def holds(self, points: np.ndarray) -> np.ndarray:
         """Return whether the constraints hold at each point, ``(..., k)``."""
         sums = points @ self.matrix.T
         return ((self.lower - TOLERANCE <= sums) & (sums <= self.upper + TOLERANCE)).all(-1)
 
-    def member_near(self, point: np.ndarray) -> np.ndarray | None:
-        """Return a member near the point, if there is any. Rounding is tried first, since a solve takes 10 ms."""
-        if self.holds(rounded := self._rounded(point)):
-            return rounded
-        k, scale = len(point), self.steps.clip(min=1)
-        shares, identity = np.diag(1 / scale), np.eye(k)
-        solution = scipy.optimize.milp(  # in (s * scale, |s - point|)
-            np.r_[np.zeros(k), np.ones(k)],
-            integrality=np.r_[(self.steps > 0) & ~np.isin(range(k), [*self.ladders]), np.zeros(k)],
-            bounds=scipy.optimize.Bounds(0, np.r_[scale, np.ones(k)]),
-            constraints=[
-                scipy.optimize.LinearConstraint(np.c_[self.matrix / scale, 0 * self.matrix], self.lower, self.upper),
-                scipy.optimize.LinearConstraint(np.c_[shares, identity], lb=point),
-                scipy.optimize.LinearConstraint(np.c_[shares, -identity], ub=point),
-            ],
-            options={"node_limit": 10_000},
-        ).x
-        if solution is None or not self.holds(member := self._rounded(solution[:k] / scale)):
-            return None
-        return member
+    def spread(self, uniform: np.ndarray, seed: int, members: np.ndarray | None = None) -> np.ndarray:
+        """Turn uniform numbers, ``(n, k)``, into points that are evenly spread on each column's own scale.
 
-    def mended(self, points: np.ndarray) -> np.ndarray:
-        """Return ``member_near`` each row, or the row itself where there is none."""
-        members = self._rounded(points)
-        for row in np.flatnonzero(~self.holds(members)):
-            members[row] = points[row] if (member := self.member_near(points[row])) is None else member
-        return members
-
-    def spread(self, uniform: np.ndarray, seed: int) -> np.ndarray:
-        """Turn uniform numbers, ``(n, k)``, into members that are evenly spread on each column's own scale.
-
-        Only the columns that a constraint names are filled. Whole steps are chosen first, by rounding the ends of
-        longer walks, and the real columns then walk with those held.
+        Only the columns that a constraint names are filled. Whole steps are those of some ``members``, or else the
+        rounded ends of longer walks, which can miss the polytope. The real columns then walk with those held.
         """
         random, (n, k), tied = np.random.default_rng(seed), uniform.shape, abs(self.matrix).sum(0) > 0
-        points = np.tile(self._corners.mean(0)[:k], (n, 1))
-        if self.steps[tied].any():
+        points = np.tile(self._corners.mean(0)[:k], (n, 1)) if members is None else members
+        if members is None and self.steps[tied].any():
             points = points.repeat(_ROUNDINGS, 0)
             points = self._rounded(self._walk(points, tied, random.random(points.shape), random))
-            points = self.mended(points[np.argsort(~self.holds(points), kind="stable")[:n]])
-        return self.mended(self._walk(points, tied & (self.steps == 0), uniform, random))
+            points = points[np.argsort(~self.holds(points), kind="stable")[:n]]
+        return self._mended(self._walk(points, tied & (self.steps == 0), uniform, random))
 
     @property
     def inner_limits(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -108,17 +78,14 @@ class Polytope:
         return np.c_[points, points @ self.matrix.T].clip(*self._limits)
 
     def _rounded(self, points: np.ndarray) -> np.ndarray:
-        """Round to whole steps, and let the other columns make up for that as far as they can."""
-        sums = (rounded := self._round(points)) @ self.matrix.T
-        shortfall = np.where(self.holds(rounded)[..., None], 0, sums.clip(self.lower, self.upper) - sums)
-        give = (self.steps == 0) * _readiness(self.offsets)
-        return self._round(rounded + shortfall @ np.linalg.pinv(self.matrix * give).T * give)
+        return self._mended(np.where(self.steps > 0, (points * self.steps).round() / self.steps.clip(min=1), points))
 
-    def _round(self, point: np.ndarray) -> np.ndarray:
-        whole = np.where(self.steps > 0, (point * self.steps).round() / self.steps.clip(min=1), point).clip(0, 1)
-        for column, ladder in self.ladders.items():
-            whole[..., column] = ladder[abs(point[..., column, None] - ladder).argmin(-1)]
-        return whole
+    def _mended(self, points: np.ndarray) -> np.ndarray:
+        """Let the real columns make up for a rounding, as far as they can."""
+        sums = points @ self.matrix.T
+        shortfall = np.where(self.holds(points)[..., None], 0, sums.clip(self.lower, self.upper) - sums)
+        give = (self.steps == 0) * _readiness(self.offsets)
+        return (points + shortfall @ np.linalg.pinv(self.matrix * give).T * give).clip(0, 1)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from torch import Tensor
 from phidro.batches import best, best_first, distinct, take
 from phidro.seeding import Streams
 from phidro.space.ascent import Region, Score
-from phidro.space.domain import Domain
+from phidro.space.domain import ENUMERATED, Domain
 
 STEPS = 40  # of an ascent that is to end on its peak
 _FEW_NUMBERS = 3  # with more, neighbours alone make too little progress
@@ -34,12 +34,15 @@ class Search:
     def rank(self, score: Score, known: Tensor) -> Tensor:
         """Return allowed points, best first: local maxima, then the samples that they were found from.
 
+        Of a domain that is enumerated these are all the points or, if it is a long list, the best few thousand.
+
         ``known`` holds the points tried so far. The search looks at them too, since late in a study the best point
         tends to lie on a narrow peak beside one of them.
         """
         if self.domain.is_enumerated:
-            points = self.domain.every.on(known.device).expand(len(known), -1, -1)
-            return take(points, best_first(score.at(points)))
+            blocks = (each.expand(len(known), -1, -1) for each in self.domain.blocks(known.device))
+            order = best_first(torch.cat([score.at(block) for block in blocks], 1))
+            return self.domain.at(order[:, : ENUMERATED + 2 * known.shape[1]])
         starts, raw, raw_scores = self.starts(score, known)
         points, scores = self.improve(score, starts)
         return take(torch.cat([points, raw], 1), best_first(torch.cat([scores, raw_scores], 1)))

@@ -8,8 +8,9 @@ from typing import Any
 import pandas as pd
 
 from phidro.space.constraints import ConstrainedDomain, LinearConstraint
-from phidro.space.domain import Domain, ListedDomain
+from phidro.space.domain import Domain
 from phidro.space.encoding import Space
+from phidro.space.listed import Candidates, ListedDomain
 from phidro.space.parameters import Numeric, Row
 
 Table = pd.DataFrame | Iterable[Mapping[str, Any]]
@@ -54,7 +55,7 @@ class SearchSpace:
         )
         if self._candidates is not None:
             domain = ListedDomain(domain, self._candidates)
-        if (forbidden or self._candidates is not None) and not len(domain.sample(64, 0)):
+        if domain.is_empty:
             raise ValueError("No decision is left: each is forbidden, breaks a constraint, or is not a candidate.")
         return domain
 
@@ -71,14 +72,22 @@ class SearchSpace:
             raise ValueError(f"In the forbidden entry {entry!r}, {error}.") from None
         return values
 
-    def _listed(self, table: Table) -> list[Row]:
+    def _listed(self, table: Table) -> Candidates:
         rows = list(islice(table.to_dict("records") if isinstance(table, pd.DataFrame) else table, _MAX_CANDIDATES + 1))
         if not (0 < len(rows) <= _MAX_CANDIDATES and all(isinstance(row, Mapping) for row in rows)):
             raise ValueError(f"candidates must be a DataFrame or a list of dicts, with 1 to {_MAX_CANDIDATES:,} rows.")
-        checked = []
+        checked, seen = [], {name: dict[Any, Any]() for name in self.space.parameters}
         for position, row in enumerate(rows):
             try:
-                checked.append(self.space.allowed(self.space.check(row)))  # type: ignore[arg-type]
-            except ValueError as error:
-                raise ValueError(f"Candidate {position}, {row}: {error}.") from None
-        return checked
+                checked.append({name: values[row[name]] for name, values in seen.items()})
+            except (KeyError, TypeError):  # a value that is new, or wrong
+                checked.append(self._candidate(position, row))
+                for name, value in checked[-1].items():
+                    seen[name][value] = value
+        return Candidates(self.space, checked)
+
+    def _candidate(self, position: int, row: Any) -> Row:
+        try:
+            return self.space.allowed(self.space.check(row))
+        except ValueError as error:
+            raise ValueError(f"Candidate {position}, {row}: {error}.") from None

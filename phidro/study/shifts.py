@@ -6,13 +6,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy
 from pandas.api.types import is_numeric_dtype
 
 from phidro.divergences import Divergence, as_divergence
 
-_RESAMPLES = 400
+_SHUFFLES = 199
+# How often chance may pass for a shift. One cell or group that did would set the radius; a whole table adds little.
+_CHANCE_OF_ONE, _CHANCE_OF_ALL = 0.01, 0.25
 _MOST_CELLS = 1000
-_PER_CELL = 5  # rows of a typical group
+_PER_CELL = 5  # rows of a typical group; a cell with fewer in all the groups together is rare
 
 
 def radius_from_shifts(
@@ -24,7 +27,7 @@ def radius_from_shifts(
 ) -> float:
     """Return the radius at which a ball around the other groups would have held a group's contexts.
 
-    Each group's divergence from the rest is estimated, less the part that sampling alone explains. If groups are
+    Each group's divergence from the rest is found, without the part that chance explains. If groups are
     exchangeable, a new one is within the radius with the chance ``level``. Of G groups that can be at most G / (G + 1),
     at which the largest shift is returned.
 
@@ -69,19 +72,43 @@ def group_counts(contexts: Any, by: str | Sequence[Any], bins: int | None) -> np
 
 
 def shifts(counts: np.ndarray, divergence: Divergence) -> np.ndarray:
-    """Return each group's divergence from all the others."""
-    return np.array([shift(own, counts.sum(0) - own, divergence) for own in counts])
+    """Return each group's divergence from all the others, once its shares are shrunk towards those of all the rows.
 
-
-def shift(counts: np.ndarray, reference: np.ndarray, divergence: Divergence) -> float:
-    """Return the divergence of one sample from another, less its bias by the bootstrap.
-
-    Each gets one more row, spread as both are together, so that a cell which one lacks by chance is not infinitely far.
+    The shrinking leaves the shares with the variance that is real.
     """
-    extra, random = (counts + reference) / (counts + reference).sum(), np.random.default_rng(0)
-    again = (
-        random.multinomial(each.sum(), (each + extra) / (each.sum() + 1), _RESAMPLES) for each in (counts, reference)
-    )
-    seen = divergence.between(counts + extra, reference + extra).item()
-    resampled = divergence.between(*(each + extra for each in again)).median().item()
-    return min(max(2 * seen - resampled, 0.0), max(seen, 0.0))
+    totals = counts.sum(0)
+    expected = np.outer(counts.sum(1), totals) / counts.sum()
+    signal = _signal_to_noise(counts, expected)
+    shrunk = expected + np.sqrt(signal / (1 + signal)) * (counts - expected)
+    return divergence.between(shrunk, totals - shrunk).numpy().clip(min=0) * signal.any(1)
+
+
+def _signal_to_noise(counts: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """Return the real variance of each count over that of sampling, by Pearson's χ² beside that of shuffled rows.
+
+    A cell has its own ratio if it stands out or, unless it is rare, if the table does as a whole. A group that stands
+    out has at least its own, since one shift among many still groups adds little to any cell's.
+    """
+    common, sizes = counts.sum(0) >= _PER_CELL, counts.sum(1, keepdims=True)
+
+    def statistics(table: np.ndarray) -> tuple[np.ndarray, ...]:
+        squares = (table - expected) ** 2 / expected
+        return squares.sum(0), (by_group := squares @ common), by_group.sum(keepdims=True)
+
+    shuffled = scipy.stats.random_table(sizes[:, 0], counts.sum(0), seed=np.random.default_rng(0))
+    tables = [statistics(counts), *(statistics(shuffled.rvs()) for _ in range(_SHUFFLES))]
+    tests = map(_excess, map(np.array, zip(*tables, strict=True)), [_CHANCE_OF_ONE, _CHANCE_OF_ONE, _CHANCE_OF_ALL])
+    (by_cell, cells), (by_group, groups), (_, whole) = tests
+    by_cell = by_cell * (cells | (whole & common)) * sizes / sizes.mean()
+    return np.maximum(by_cell, np.outer(by_group * groups, common))
+
+
+def _excess(statistics: np.ndarray, chance: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return by what share the first row exceeds the mean of the others, and where chance does not explain that.
+
+    The bar is set by the largest score of each row, so it allows for the number of columns.
+    """
+    means = statistics[1:].mean(0) + 1e-9
+    scores = (statistics - means) / (statistics[1:].std(0) + means / 10)
+    bar = np.quantile(scores[1:].max(1), 1 - chance, method="higher")
+    return (statistics[0] / means - 1).clip(min=0), scores[0] > bar + 1e-9
