@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import scipy
@@ -18,9 +19,18 @@ from phidro.space.forbidden import Forbidden
 from phidro.space.parameters import Ordinal
 from phidro.space.polytope import TOLERANCE
 
-_KEPT, _TRIED = 2**13, 2**17  # partial combinations, and ways to extend them, at each step of a listing
+_TRIED = 2**17  # ways to extend the combinations by one parameter
 _NODES = 10_000  # of an integer program
 _INFEASIBLE = 2  # the status that SciPy gives one
+
+
+class _Step(NamedTuple):
+    """The combinations up to one parameter."""
+
+    parameter: int
+    parents: np.ndarray  # the combination of the step before that each extends
+    positions: np.ndarray
+    is_complete: bool  # whether every extension was tried
 
 
 @dataclass(frozen=True)
@@ -33,34 +43,24 @@ class Combinations:
     lower: np.ndarray
     upper: np.ndarray
 
-    def listed(self) -> tuple[np.ndarray, bool]:
-        """Return some, ``(n, parameters)``, with 0 for each real parameter, and whether there is no other.
+    def are_at_most(self, n: int) -> bool:
+        """Return whether they can all be listed, and are no more than n."""
+        count = 1
+        for step in self._steps():
+            if not step.is_complete:
+                return False
+            count = len(step.positions)
+        return count <= n
 
-        They grow by a parameter at a time, and one is dropped as soon as it is forbidden or out of reach of the
-        constraints. Where too many are left, a random part goes on.
-        """
-        random, names, kinds = np.random.default_rng(0), [*self.space.parameters], self._kinds
-        tied = self.matrix.any(0) | np.array([name in self.forbidden.values for name in names])
-        discrete = [j for j, kind in enumerate(kinds) if kind.size < math.inf]
-        found, sums = np.zeros((1, len(kinds))), np.zeros((1, len(self.matrix)))
-        matched, to_come, is_complete = self.forbidden.without([])[None], np.ones(len(kinds), dtype=bool), True
-        for j in sorted(discrete, key=lambda j: (kinds[j].size > 1, not tied[j])):
-            to_come[j] = False
-            firsts, counts = self._within_reach(j, sums, to_come)
-            if counts.sum() <= _TRIED:
-                rows = np.arange(len(found)).repeat(counts.astype(int))
-                positions = np.arange(len(rows)) + (firsts + counts - counts.cumsum())[rows]
-            else:
-                rows, is_complete = random.choice(len(found), _TRIED, p=counts / counts.sum()), False
-                positions = firsts[rows] + np.floor(counts[rows] * random.random(_TRIED))
-            matched = matched[rows] & self._matched(j, positions)
-            kept = np.flatnonzero(~(matched & self.forbidden.without([*compress(names, to_come)])).any(-1))
-            if len(kept) > _KEPT:
-                kept, is_complete = random.choice(kept, _KEPT, replace=False), False
-            found, matched = found[rows[kept]], matched[kept]
-            found[:, j] = positions[kept]
-            sums = sums[rows[kept]] + np.outer(self._shares(j, positions[kept]), self.matrix[:, j])
-        return np.unique(found, axis=0), is_complete
+    def listed(self, n: int) -> tuple[np.ndarray, bool]:
+        """Return up to n, with 0 for each real parameter, and whether there is no other."""
+        steps = [*self._steps()]
+        count = len(steps[-1].positions) if steps else 1
+        rows = np.random.default_rng(0).permutation(count)[:n]
+        found = np.zeros((len(rows), len(self._kinds)))
+        for step in reversed(steps):
+            found[:, step.parameter], rows = step.positions[rows], step.parents[rows]
+        return np.unique(found, axis=0), count <= n and all(step.is_complete for step in steps)
 
     def solved(self, n: int) -> tuple[np.ndarray, bool]:
         """Return up to n by an integer program with random costs, and whether it proves that there is none.
@@ -101,6 +101,32 @@ class Combinations:
             found.append(np.where(whole, result.x.round(), result.x)[:k])
         return np.array(found).reshape(-1, k), result.status == _INFEASIBLE
 
+    def _steps(self) -> Iterator[_Step]:
+        """Grow the combinations by a parameter at a time, the most restricted first.
+
+        One is dropped as soon as it is forbidden or out of reach of the constraints. Where there are too many ways to
+        go on, a random part of them is taken.
+        """
+        random, names, kinds = np.random.default_rng(0), [*self.space.parameters], self._kinds
+        ties = (self.matrix != 0).sum(0) + [sum(name in entry for entry in self.forbidden.entries) for name in names]
+        discrete = [j for j, kind in enumerate(kinds) if kind.size < math.inf]
+        sums, matched = np.zeros((1, len(self.matrix))), self.forbidden.without([])[None]
+        to_come = np.ones(len(kinds), dtype=bool)
+        for j in sorted(discrete, key=lambda j: (kinds[j].size > 1, -ties[j])):
+            to_come[j] = False
+            firsts, counts = self._within_reach(j, sums, to_come)
+            if is_complete := bool(counts.sum() <= _TRIED):
+                rows = np.arange(len(counts)).repeat(counts.astype(int))
+                positions = np.arange(len(rows)) + (firsts + counts - counts.cumsum())[rows]
+            else:
+                rows = np.arange(len(counts)).repeat(random.multinomial(_TRIED, counts / counts.sum()))
+                positions = firsts[rows] + np.floor(counts[rows] * random.random(_TRIED))
+            matched = matched[rows] & self._matched(j, positions)
+            kept = ~(matched & self.forbidden.without([*compress(names, to_come)])).any(-1)
+            rows, positions, matched = rows[kept], positions[kept], matched[kept]
+            sums = sums[rows] + np.outer(self._shares(j, positions), self.matrix[:, j])
+            yield _Step(j, rows, positions, is_complete)
+
     @cached_property
     def _kinds(self) -> list:
         return [*self.space.parameters.values()]
@@ -108,9 +134,10 @@ class Combinations:
     def _within_reach(self, j: int, sums: np.ndarray, to_come: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the first position of a parameter at which the rest could meet each constraint, and their number."""
         kind, weights, named = self._kinds[j], self.matrix[:, j], self.matrix[:, j] != 0
-        least = self.lower - TOLERANCE - sums - self.matrix.clip(min=0) @ to_come
-        most = self.upper + TOLERANCE - sums - self.matrix.clip(max=0) @ to_come
-        low, high = np.sort(np.stack([least, most])[..., named] / weights[named], 0)
+        least = self.lower - TOLERANCE - self.matrix.clip(min=0) @ to_come
+        most = self.upper + TOLERANCE - self.matrix.clip(max=0) @ to_come
+        ends = np.where(weights > 0, [least, most], [most, least])[:, None, named]
+        low, high = (ends - sums[:, named]) / weights[named]
         low, high = low.max(-1, initial=0), high.min(-1, initial=1)
         if isinstance(kind, Ordinal):
             ladder = self._shares(j, np.arange(kind.size))

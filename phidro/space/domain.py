@@ -13,7 +13,7 @@ from phidro.kernels import squared_distances
 from phidro.space.combinations import Combinations
 from phidro.space.encoding import Space
 from phidro.space.forbidden import Entries, Forbidden
-from phidro.space.parameters import Numeric, Row
+from phidro.space.parameters import Numeric, Ordinal, Row
 
 ENUMERATED = 4096  # so many decisions are scored whole
 _SIFTED = 2**14  # Sobol points among which the allowed ones are sought
@@ -36,6 +36,9 @@ class Domain:
             for name, kind in space.parameters.items()
             if isinstance(kind, Numeric) and 1 < kind.size < math.inf
         }
+        self._uneven = {column: kind for column, kind in self._ladders.items() if kind.log or isinstance(kind, Ordinal)}
+        even = {column: kind.size - 1 for column, kind in self._ladders.items() if column not in self._uneven}
+        self._even_steps = Constant(np.array([even.get(column, 0) for column in range(space.width)], dtype=float))
         self.movable_columns = sorted([*space.real_columns, *self._ladders])  # the numbers that are not constant
         self.movable = Constant(np.isin(range(space.width), self.movable_columns).astype(float))
         self.real_columns = Constant(np.array(space.real_columns, dtype=int))
@@ -49,7 +52,7 @@ class Domain:
         """Whether a search scores every point."""
         if self.space.size <= ENUMERATED:
             return True
-        return self.is_finite and self.is_narrowed and self._listing[1] and len(self._listing[0]) <= ENUMERATED
+        return self.is_finite and self.is_narrowed and self._combinations().are_at_most(ENUMERATED)
 
     @property
     def is_empty(self) -> bool:
@@ -102,8 +105,11 @@ class Domain:
     def project(self, points: Tensor, real_only: bool = False) -> Tensor:
         """Return points that were moved off their ranges or steps, back on them. ``holds`` says if that is enough."""
         points = points.clamp(0, 1)
-        for column, kind in () if real_only else self._ladders.items():
-            points[..., column, None] = kind.snap(points[..., column, None])
+        if self._ladders and not real_only:
+            steps = self._even_steps.on(points.device)
+            points = torch.where(steps > 0, (points * steps).round() / steps.clamp(min=1), points)
+            for column, kind in self._uneven.items():
+                points[..., column, None] = kind.snap(points[..., column, None])
         return points
 
     def with_exchanges(self, changed: Tensor, before: Tensor) -> Tensor:
@@ -128,7 +134,7 @@ class Domain:
     @cached_property
     def _rare(self) -> Tensor:
         """Allowed points, however few there are. It is empty only if the domain is."""
-        positions, is_complete = self._listing
+        positions, is_complete = self._combinations().listed(2 * ENUMERATED)
         points = self.space.at(torch.from_numpy(positions))
         if columns := self.space.real_columns:
             points = cycled(points, max(len(points), _POOL))
@@ -141,21 +147,17 @@ class Domain:
         points = torch.cat([points, self._kept_of(self._of_solution(torch.from_numpy(positions)))])
         if not (len(points) or is_impossible):
             raise ValueError("A long search found no decision that is allowed; loosen the constraints.")
-        return self._varied(points) if len(points) else points
+        return self._varied(points) if len(points) and self.space.discrete_columns else points
 
-    def _varied(self, points: Tensor) -> Tensor:
-        """Return distinct points at the ends of walks from these, in which a parameter or two are drawn afresh."""
-        points, generator = cycled(points, _POOL), torch.Generator().manual_seed(0)
+    def _varied(self, found: Tensor) -> Tensor:
+        """Return the distinct points of walks from these, in each step of which a parameter or two are drawn afresh."""
+        points, generator = cycled(found, _PLENTY), torch.Generator().manual_seed(0)
         widths = torch.tensor([kind.width for kind in self.space.parameters.values()])
-        for others in self.space.samples(_WALK * _POOL, 0, _POOL):
-            drawn = torch.rand(_POOL, len(widths), generator=generator) < 1 / len(widths)
-            changed = others.where(drawn.repeat_interleave(widths, 1), points)
-            points = self.allowed(self.project(changed), points)
-        return points.unique(dim=0)
-
-    @cached_property
-    def _listing(self) -> tuple[np.ndarray, bool]:
-        return self._combinations().listed()
+        for others in self.space.samples(_WALK * _PLENTY, 0, _PLENTY):
+            drawn = torch.rand(_PLENTY, len(widths), generator=generator) < 1 / len(widths)
+            points = self.allowed(self.project(others.where(drawn.repeat_interleave(widths, 1), points)), points)
+            found = torch.cat([found, points])
+        return found.unique(dim=0)
 
     def _combinations(self) -> Combinations:
         return Combinations(self.space, self._forbidden, np.zeros((0, len(self.space.parameters))), *np.zeros((2, 0)))

@@ -76,7 +76,8 @@ class Numeric:
         """Return the model's columns for a checked value. Those of a rung are, bit for bit, what a search finds."""
         if (position := self.position(value)) is None:
             return [self._share(value)]
-        return self.encoded(torch.tensor([position], dtype=torch.float64, device="cpu"))[0].tolist()
+        index = torch.tensor(position, dtype=torch.float64, device="cpu") if self.log else position
+        return [float(self._shares(index))]
 
     def encoded(self, positions: Tensor) -> Tensor:
         """Return the columns of some rungs, ``(n, width)``."""
@@ -139,7 +140,7 @@ class Numeric:
         even = (self.at(shares.clamp(0, 1)) - self.low) / (self.top - self.low or 1) if self.log else shares
         return (even.clamp(0, 1) * (self.size - 1)).round()
 
-    def _shares(self, index: Tensor) -> Tensor:
+    def _shares(self, index: Any) -> Any:
         even = index / max(self.size - 1, 1)
         return ((even * (self.top / self.low - 1)).log1p() / self._scale[1]).clamp(max=1) if self.log else even
 
@@ -169,7 +170,7 @@ class Real(Numeric):
         if self.step is not None and not 0 < as_number(self.step) <= (self.high - self.low or math.inf) * (1 + 1e-9):
             raise ValueError(f"Real needs a step above 0 and within its range, got {self.step}.")
 
-    @property
+    @cached_property
     def size(self) -> float:
         if self.step is None:
             return 1 if self.low == self.high else math.inf
@@ -187,8 +188,13 @@ class Real(Numeric):
         return float(min(max(rounded(value, self.unit(value)), self.low), self.high))
 
     def _rung(self, index: int) -> float:
-        low, step = (Decimal(repr(float(each))) for each in (self.low, self.step or 0))  # so that 3 x 0.1 is 0.3
+        low, step = self._decimals
         return min(float(low + index * step), float(self.high))
+
+    @cached_property
+    def _decimals(self) -> list[Decimal]:
+        """The start and the step as they were written, so that 3 x 0.1 is 0.3."""
+        return [Decimal(repr(float(each))) for each in (self.low, self.step or 0)]
 
 
 @dataclass(frozen=True)
@@ -241,6 +247,9 @@ class Ordinal(Numeric):
     def size(self) -> int:
         return len(self.levels)
 
+    def encode(self, value: float) -> list[float]:
+        return [self._share(self.check(value))]
+
     def _rung(self, index: int) -> float:
         return self.levels[index]
 
@@ -257,7 +266,7 @@ class Ordinal(Numeric):
 
     @cached_property
     def _ladder(self) -> Constant:
-        return Constant(np.array([self._share(level) for level in self.levels], dtype=float))
+        return Constant(np.array([self.encode(level)[0] for level in self.levels], dtype=float))
 
 
 @dataclass(frozen=True, init=False)
@@ -414,7 +423,8 @@ def allowed(kind: Parameter, value: Any) -> Any:
     value = kind.check(value)
     if isinstance(kind, Categorical) or (kind.size == math.inf and kind.low <= value <= kind.high):
         return value
-    nearest = kind.decode(kind.encode(value))
+    position = kind.position(value)
+    nearest = kind.decode(kind.encode(value)) if position is None else kind._rung(position)
     if not math.isclose(nearest, value, rel_tol=1e-9, abs_tol=1e-12 * (kind.high - kind.low)):
         raise ValueError(f"{value:g} is not allowed; the nearest value that is allowed is {nearest:g}")
     return value if kind.size == math.inf else nearest

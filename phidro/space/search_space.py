@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
@@ -11,7 +12,7 @@ from phidro.space.constraints import ConstrainedDomain, LinearConstraint
 from phidro.space.domain import Domain
 from phidro.space.encoding import Space
 from phidro.space.listed import Candidates, ListedDomain
-from phidro.space.parameters import Numeric, Row
+from phidro.space.parameters import Numeric, Row, allowed
 
 Table = pd.DataFrame | Iterable[Mapping[str, Any]]
 _MAX_CANDIDATES = 100_000
@@ -76,17 +77,17 @@ class SearchSpace:
         rows = list(islice(table.to_dict("records") if isinstance(table, pd.DataFrame) else table, _MAX_CANDIDATES + 1))
         if not (0 < len(rows) <= _MAX_CANDIDATES and all(isinstance(row, Mapping) for row in rows)):
             raise ValueError(f"candidates must be a DataFrame or a list of dicts, with 1 to {_MAX_CANDIDATES:,} rows.")
-        checked, seen = [], {name: dict[Any, Any]() for name in self.space.parameters}
+        plain = {name: cache(partial(allowed, kind)) for name, kind in self.space.parameters.items()}
+        checked = []
         for position, row in enumerate(rows):
             try:
-                checked.append({name: values[row[name]] for name, values in seen.items()})
-            except (KeyError, TypeError):  # a value that is new, or wrong
+                checked.append({name: check(row[name]) for name, check in plain.items()})
+            except (KeyError, TypeError, ValueError):
                 checked.append(self._candidate(position, row))
-                for name, value in checked[-1].items():
-                    seen[name][value] = value
         return Candidates(self.space, checked)
 
     def _candidate(self, position: int, row: Any) -> Row:
+        """Check a row the slow way, which says what is wrong with it."""
         try:
             return self.space.allowed(self.space.check(row))
         except ValueError as error:

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from phidro import Categorical, Integer, LinearConstraint, Optimizer, Ordinal, Real
-from phidro.space import SearchSpace, Space
+from phidro.space import Domain, SearchSpace, Space
 
 LOWS, STEPS = st.sampled_from([0.003, 0.1, 1, 20.1, 700]), st.sampled_from([0.001, 0.1, 0.25, 7.3])
 KINDS = st.one_of(
@@ -33,7 +33,15 @@ def test_a_row_and_every_way_to_search_give_the_same_bits(first, second):
     anywhere = torch.rand(20, space.width, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     neighbours = space.snap(anywhere)[:1].repeat(len(others := first.alternatives(grid[0, : first.width])), 1)
     neighbours[:, : first.width] = others
-    for points in space.sample(20, 0), space.snap(anywhere), neighbours, *(each.sample(20, 0) for each in domains):
+    domain = Domain(space)
+    moved = domain.project(anywhere.where(domain.movable.on(grid.device) > 0, grid[0]))
+    for points in (
+        space.sample(20, 0),
+        space.snap(anywhere),
+        moved,
+        neighbours,
+        *(each.sample(20, 0) for each in domains),
+    ):
         assert torch.equal(space.encode(space.decode(points)), points)
 
 

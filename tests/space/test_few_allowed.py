@@ -97,8 +97,9 @@ def test_a_dozen_distinct_decisions_are_found_where_chance_would_find_none(param
 
 
 def test_a_contradiction_that_shows_only_at_the_last_parameter_is_proved():
-    with pytest.raises(ValueError, match="No decision is left"):
-        study(DIGITS, forbidden=NEEDS_LAST, constraints=[LinearConstraint(dict.fromkeys(PARTS, 1), at_least=28)])
+    odd = LinearConstraint(dict.fromkeys(PARTS, 2), equals=101)
+    with pytest.raises(ValueError, match="No values within"):
+        study(DIGITS, constraints=[odd])
 
 
 @pytest.mark.parametrize(("kind", "least"), [(Integer(1, 3000, log=True), 2991), (Integer(0, 10**5), 99_991)])
