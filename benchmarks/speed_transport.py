@@ -10,6 +10,7 @@ import torch
 
 import phidro
 from benchmarks.timing import seconds, uniform
+from phidro.ambiguity import stacked
 
 ROWS, CONTEXTS, RADIUS = 512, 100, 0.05
 PEER_ROWS = 4
@@ -42,3 +43,20 @@ def report() -> None:
         difference = abs(answers - result.value[:PEER_ROWS].numpy()).max()
         figures = f"{1e3 * ours / ROWS:.3f} | {1e3 * theirs:.0f} | {theirs * ROWS / ours:.0f} | {theirs / single:.0f}"
         print(f"| {d} | {kind} | {figures} | {difference:.0e} |")
+    report_regions()
+
+
+def report_regions() -> None:
+    """Print what a study gains and loses by moving mass only to the lowest context of each region."""
+    print(f"\nA study's worst case beside the exact one, at radius {RADIUS}, on sums of 8 waves\n")
+    print("| Contexts | Dimensions | Study, ms | Exact, ms | Mean share of the loss missed | Largest |")
+    print("|---" * 6 + "|")
+    for n, d in product([200, 1000], [2, 4, 10]):
+        contexts, waves = uniform(n, d), uniform(64, 8, d + 1, seed=1)
+        values = torch.sin((12 * waves[..., :d] - 6) / d**0.5 @ contexts.T + 6 * waves[..., d:]).sum(1)
+        ball = phidro.WassersteinBall(contexts, RADIUS)
+        solvers = stacked([ball], contexts.device), ball
+        (quick, found), (slow, exact) = (seconds(partial(each.worst_case, values[None])) for each in solvers)
+        missed = (found.value - exact.value) / (values.mean(-1) - exact.value)
+        times = f"{1e3 * quick / len(values):.2f} | {1e3 * slow / len(values):.1f}"
+        print(f"| {n:,} | {d} | {times} | {missed.mean():.1%} | {missed.max():.1%} |")

@@ -121,8 +121,8 @@ class RegionMoves(Moves):
             to, of = self._expanded
             units = (to[targets] @ of).sqrt_()
         else:
-            units = (self.cost.T[targets][..., self.sources] * (_UNITS / self._regions[1])).ceil_()
-        return units.int().mul_(REGIONS)
+            units = self.cost.T[targets][..., self.sources] * (_UNITS / self._regions[1])
+        return units.ceil_().int().mul_(REGIONS)
 
     @cached_property
     def _expanded(self) -> tuple[Tensor, Tensor]:

@@ -74,7 +74,9 @@ class SearchSpace:
         return values
 
     def _listed(self, table: Table) -> Candidates:
-        rows = list(islice(table.to_dict("records") if isinstance(table, pd.DataFrame) else table, _MAX_CANDIDATES + 1))
+        rows: list[Any] = list(
+            islice(table.to_dict("records") if isinstance(table, pd.DataFrame) else table, _MAX_CANDIDATES + 1)
+        )
         if not (0 < len(rows) <= _MAX_CANDIDATES and all(isinstance(row, Mapping) for row in rows)):
             raise ValueError(f"candidates must be a DataFrame or a list of dicts, with 1 to {_MAX_CANDIDATES:,} rows.")
         plain = {name: cache(partial(allowed, kind)) for name, kind in self.space.parameters.items()}

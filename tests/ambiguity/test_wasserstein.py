@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import phidro
 from phidro import WassersteinBall
+from phidro.ambiguity import stacked
 from tests.gps import make_gp, rand
 
 
@@ -65,6 +66,40 @@ def test_a_hundred_contexts_in_any_units_and_many_rows(d):
     for row in (0, 699):
         expected = linear_program(values[row], ball.weights, (contexts[:, None] - contexts).norm(dim=-1), 0.05)
         assert (worst[row] - 5e3) * 1e3 == pytest.approx(expected, abs=1e-8)
+
+
+def test_a_cost_for_each_column_scales_the_distance():
+    contexts, values, scales = rand(9, 3), rand(4, 9, seed=1), torch.tensor([2, 0, 0.5]).double()
+    table = ((contexts[:, None] - contexts) * scales).norm(dim=-1)
+    worst = [WassersteinBall(contexts, 0.1, cost=cost).worst_case(values).value for cost in (scales, table)]
+    torch.testing.assert_close(*worst)
+
+
+@pytest.mark.parametrize("radius", [0.02, 0.2, 5.0])
+@pytest.mark.parametrize("ground", ["plane", "six dimensions", "any cost", "levels", "twins"])
+def test_a_study_with_many_contexts_stays_in_the_ball_and_finds_nearly_all_of_the_loss(ground, radius):
+    contexts, weights = rand(120, 6 if ground == "six dimensions" else 2), rand(120, seed=1) * (torch.arange(120) < 90)
+    contexts = (4 * contexts).round() / 4 if ground == "twins" else contexts
+    cost = (contexts[:, None] - contexts).norm(dim=-1)
+    own = {"any cost": cost * (1 + rand(120, 120, seed=2)), "levels": 1 - torch.eye(120).double()}.get(ground)
+    values = torch.cat([torch.sin(4 * rand(6, contexts.shape[1], seed=3) @ contexts.T), 0 * weights[None]])
+    ball = WassersteinBall(1e3 + contexts, radius, weights, own)
+    searched = stacked([ball], torch.device("cpu"))
+    assert searched.work < ball.work
+    found, exact, mean = searched.worst_case(values[None]), ball.worst_case(values).value, values @ ball.weights
+    assert (found.value[0] >= exact - 1e-12).all()
+    assert (found.value[0] <= exact + 0.1 * (mean - exact) + 1e-12).all()
+    assert found.weights.min() >= 0
+    torch.testing.assert_close(found.weights.sum(-1), torch.ones(1, 7).double())
+    assert distance(found.weights[0, 0], ball.weights, cost if own is None else own) <= radius + 1e-9
+    assert torch.equal(searched.worst_case(values[None, 2:3]).weights > 0, found.weights[:, 2:3] > 0)
+
+
+@pytest.mark.gpu
+def test_many_contexts_on_a_gpu(device):
+    ball, values = WassersteinBall(rand(120, 2), 0.1), rand(1, 3, 120, seed=1)
+    on_cpu, on_gpu = (stacked([ball], v.device).worst_case(v).value for v in (values, values.to(device)))
+    torch.testing.assert_close(on_gpu.cpu(), on_cpu, atol=1e-4, rtol=0)
 
 
 def test_edges_gradients_and_vmap():

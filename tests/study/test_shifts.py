@@ -5,6 +5,7 @@ import scipy.stats
 
 from phidro import radius_from_shifts
 from phidro.divergences import as_divergence
+from phidro.divergences.divergence import NAMED
 
 
 def sites(shares, size, seed=0):
@@ -22,7 +23,22 @@ def test_the_radius_is_the_quantile_of_the_true_shifts_and_sampling_alone_adds_l
     assert radius_from_shifts(sites(shares, 400), "site", name, level=0.8) == pytest.approx(true[31], rel=0.2)
     still = sites([[0.2] * 5] * 39, 40)
     naive = as_divergence(name).between(pd.crosstab(still["site"], still["lot"]).to_numpy() + 0.2, [1] * 5).median()
-    assert radius_from_shifts(still, "site", name, level=0.5) < (0.7 if name == "tv" else 0.5) * naive
+    assert radius_from_shifts(still, "site", name, level=0.5) < 0.35 * naive
+
+
+def months(first, others=(20, 10)):
+    counts = [first, *[others] * 11]
+    return [{"month": m, "sky": sky} for m, days in enumerate(counts) for sky, n in enumerate(days) for _ in range(n)]
+
+
+@pytest.mark.parametrize("name", [*NAMED, "cressie_read:3"])
+def test_rare_rows_that_chance_explains_do_not_count_but_a_real_novelty_does(name):
+    for first in (19, 10, 1), (18, 10, 2), (17, 10, 1, 1, 1):
+        assert radius_from_shifts(months(first), "month", name) == 0
+    assert radius_from_shifts(months((10, 10, 10)), "month", name) > 0.3
+    shifted, with_rare_row = (radius_from_shifts(months(first), "month", name) for first in [(4, 26), (4, 26, 1)])
+    assert shifted == pytest.approx(as_divergence(name).between([4, 26], [20, 10]).item(), rel=0.3)
+    assert with_rare_row == pytest.approx(shifted, rel=0.1)
 
 
 def test_numbers_are_binned_and_few_groups_give_the_largest_shift():
