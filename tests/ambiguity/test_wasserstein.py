@@ -88,7 +88,7 @@ def test_a_study_with_many_contexts_stays_in_the_ball_and_finds_nearly_all_of_th
     assert searched.work < ball.work
     found, exact, mean = searched.worst_case(values[None]), ball.worst_case(values).value, values @ ball.weights
     assert (found.value[0] >= exact - 1e-12).all()
-    assert (found.value[0] <= exact + 0.1 * (mean - exact) + 1e-12).all()
+    assert (found.value[0] - exact).sum() <= 0.05 * (mean - exact).sum()
     assert found.weights.min() >= 0
     torch.testing.assert_close(found.weights.sum(-1), torch.ones(1, 7).double())
     assert distance(found.weights[0, 0], ball.weights, cost if own is None else own) <= radius + 1e-9
