@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
 import pandas as pd
 
 from phidro.space.constraints import ConstrainedDomain, LinearConstraint
-from phidro.space.domain import Domain, ListedDomain
+from phidro.space.domain import Domain
 from phidro.space.encoding import Space
-from phidro.space.parameters import Numeric, Row
+from phidro.space.listed import Candidates, ListedDomain
+from phidro.space.parameters import Numeric, Row, allowed
 
 Table = pd.DataFrame | Iterable[Mapping[str, Any]]
 _MAX_CANDIDATES = 100_000
@@ -54,7 +56,7 @@ class SearchSpace:
         )
         if self._candidates is not None:
             domain = ListedDomain(domain, self._candidates)
-        if (forbidden or self._candidates is not None) and not len(domain.sample(64, 0)):
+        if domain.is_empty:
             raise ValueError("No decision is left: each is forbidden, breaks a constraint, or is not a candidate.")
         return domain
 
@@ -71,14 +73,24 @@ class SearchSpace:
             raise ValueError(f"In the forbidden entry {entry!r}, {error}.") from None
         return values
 
-    def _listed(self, table: Table) -> list[Row]:
-        rows = list(islice(table.to_dict("records") if isinstance(table, pd.DataFrame) else table, _MAX_CANDIDATES + 1))
+    def _listed(self, table: Table) -> Candidates:
+        rows: list[Any] = list(
+            islice(table.to_dict("records") if isinstance(table, pd.DataFrame) else table, _MAX_CANDIDATES + 1)
+        )
         if not (0 < len(rows) <= _MAX_CANDIDATES and all(isinstance(row, Mapping) for row in rows)):
             raise ValueError(f"candidates must be a DataFrame or a list of dicts, with 1 to {_MAX_CANDIDATES:,} rows.")
+        plain = {name: cache(partial(allowed, kind)) for name, kind in self.space.parameters.items()}
         checked = []
         for position, row in enumerate(rows):
             try:
-                checked.append(self.space.allowed(self.space.check(row)))  # type: ignore[arg-type]
-            except ValueError as error:
-                raise ValueError(f"Candidate {position}, {row}: {error}.") from None
-        return checked
+                checked.append({name: check(row[name]) for name, check in plain.items()})
+            except (KeyError, TypeError, ValueError):
+                checked.append(self._candidate(position, row))
+        return Candidates(self.space, checked)
+
+    def _candidate(self, position: int, row: Any) -> Row:
+        """Check a row the slow way, which says what is wrong with it."""
+        try:
+            return self.space.allowed(self.space.check(row))
+        except ValueError as error:
+            raise ValueError(f"Candidate {position}, {row}: {error}.") from None
