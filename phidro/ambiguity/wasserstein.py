@@ -25,7 +25,7 @@ from phidro.memory import block_entries
 
 _MAX_STEPS = 200  # each step about halves the breaks that are left, and 30 are rare
 _TOLERANCE = 1e-14  # of a row's range: a plan that is better by less is the same plan
-_MOST_PAIRS = 2**13  # of a source and a target, up to which a study tries every move
+_MOST_PAIRS = 2**15  # of a source and a target, up to which a study tries every move
 
 
 class WassersteinBall(Ball):

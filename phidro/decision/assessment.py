@@ -8,11 +8,12 @@ from torch import Tensor
 
 from phidro.batches import best_first, distinct, repeats, take
 from phidro.decision.recommender import RIVALS_APART, Recommender
-from phidro.decision.samples import FEWER, SAMPLES, coupled, median, summary
+from phidro.decision.samples import SAMPLES, coupled, median, summary
 from phidro.kernels import largest_differences
 from phidro.policy.task import Task
 
 _LEADERS = 5
+_FEWER = 256  # samples of a decision that is no leader
 _SURE = 0.95  # the chance that no decision is better by more than the possible gain
 
 
@@ -35,8 +36,8 @@ def figures(recommender: Recommender, x: Tensor) -> Figures:
     task = recommender.task
     shortlist = recommender.contenders(x) if task.n_goals == 1 else x
     samples = _JointSamples(recommender, shortlist)
-    in_full = shortlist.shape[1] <= _LEADERS or recommender.samples.n_samples < SAMPLES
-    joint = samples.draw(SAMPLES if in_full else SAMPLES // FEWER)
+    in_full = shortlist.shape[1] <= _LEADERS or recommender.samples.n_samples <= _FEWER
+    joint = samples.draw(SAMPLES if in_full else _FEWER)
     regions = _regions(task, shortlist, joint)
     leaders = _likeliest(_chances(task, shortlist, joint, regions))[:, :_LEADERS]
     if not in_full:

@@ -141,10 +141,11 @@ class Recommender:
         found = replace(self, task=replace(task, search=search)).best(rays).transpose(0, 1)
         found = distinct(found[:, :1], found, 0 if domain.is_finite else APART / 5, count)
         if domain.is_enumerated:  # the rays can pass between two of them
-            every = domain.every.on(found.device)[None]
-            every = torch.cat([found, every[self.models.is_safe(every)][None]], 1)
-            scores = self.screen(rays).at(every)
-            every = take(every, best_first((scores - scores.amax(-1, keepdim=True)).amax(0, keepdim=True)))
+            screen, blocks = self.screen(rays), domain.blocks(found.device)
+            scores = torch.cat([screen.at(b[None]).where(self.models.is_safe(b[None]), -torch.inf) for b in blocks], 1)
+            nearest = (scores - scores.amax(-1, keepdim=True)).amax(0, keepdim=True)
+            order = best_first(nearest)[:, : min(8 * _LISTED_CONTENDERS, int(nearest.isfinite().sum()))]
+            every = domain.at(order)
             found = distinct(_unique(found), every, 0, min(_WORK // self.samples.cost, 4 * _LISTED_CONTENDERS))
         found, limited = _unique(found), task.n_goals < len(task.objectives)
         values = self.samples.values(found) if limited else self.samples.medians(found)[:, :, None]

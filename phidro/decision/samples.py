@@ -18,8 +18,8 @@ from phidro.seeding import standard_normals
 from phidro.space import Score
 from phidro.surrogate.base import MEMBERS, Ensemble
 
-SAMPLES, FEWER = 1024, 4  # so many times fewer are drawn of a decision that is no leader, or that has many cells
-_MANY_CELLS = 2048
+SAMPLES = 1024
+_FEWEST, _SOLVING = 128, 2**26  # samples; and the multiplications that the worst cases of one decision may take
 DOUBT = 0.1  # the chance of breaking a limit from which a recommendation is marked down steeply
 
 # Turns samples of each outcome, (S, B, n, cells), into samples of k quantities, (S, B, n, k).
@@ -34,7 +34,8 @@ class RobustSamples:
         self._observations = {each.model: each.observations for each in task.objectives}
         self._rows = task.objectives[0].observations.points.shape[1]
         per_outcome = self._n * ((self._rows + ANCHORS) ** 2 + 2**15)
-        self.n_samples = SAMPLES if self._n <= _MANY_CELLS else SAMPLES // FEWER
+        affordable = _SOLVING // max(task.balls[0].work, 32 * self._n)
+        self.n_samples = 2 ** (min(max(affordable, _FEWEST), SAMPLES).bit_length() - 1)
         self.cost = len(ensembles) * per_outcome + self.n_samples * sum(ball.work for ball in task.balls)  # a decision
 
     def outcomes(self, x: Tensor, n: int = SAMPLES, shaken: bool = False, rough: bool = False) -> list[Tensor]:

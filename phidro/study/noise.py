@@ -11,7 +11,6 @@ from phidro.space import Numeric, Row, Space
 from phidro.space.parameters import as_number
 
 _REACH = 4.0  # standard deviations
-_CELLS = 18  # pairs of a context and an error, for each of a study's n_contexts
 _FEW_CONTEXTS = 32  # beside more, the errors of one setting are a whole standard deviation apart, and not half
 
 
@@ -33,11 +32,6 @@ class InputNoise:
             normal, bounds = Normal(torch.zeros(k, dtype=torch.float64), 1.0), [[-_REACH] * k, [_REACH] * k]
             self._joint = PhiBall.from_distribution(normal, "chi2", 0, bounds, n_contexts=min(24 * k, 128))
 
-    def room(self, n_contexts: int) -> tuple[int, int]:
-        """Return how many contexts may stand for a distribution beside the errors, and the most that are kept whole."""
-        few = max(n_contexts // 4, 1)
-        return few, max(few, _CELLS * n_contexts // len(self.moves(torch.inf)))
-
     def widened(self, ball: AmbiguitySet) -> AmbiguitySet:
         """Return the same kind of ball on every pair of a context and an error."""
         errors, weights = (each.to(ball.contexts) for each in self._errors(len(ball.contexts)))
@@ -47,10 +41,7 @@ class InputNoise:
         if isinstance(ball, PhiBall):
             return PhiBall(contexts, ball.divergence, ball.radius, weights)
         assert isinstance(ball, WassersteinBall)
-        if (cost := ball._cost) is not None:
-            cost = (
-                cost[:, None, :, None].hypot((offsets[:, None] - offsets).norm(dim=-1)[:, None]).view(len(weights), -1)
-            )
+        cost = None if ball._cost is None else torch.cat([ball._cost, ball._cost.new_ones(len(self.columns))])
         return WassersteinBall(contexts, ball.radius, weights, cost)
 
     def rows(self, contexts: list[Row]) -> list[Row]:

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-from phidro.ambiguity import CoverDistribution, as_distance, as_radius_rule
+from phidro.ambiguity import CoverDistribution, Transport, as_distance, as_radius_rule
 from phidro.ambiguity.radius import RadiusRule, check_rule
 from phidro.decision import Recommendation, Sweep
 from phidro.devices import usable
@@ -31,6 +31,7 @@ from phidro.surrogate.prior import prior_of
 
 Fixed = Mapping[str, Any] | None
 UNLIKELY = "No decision is likely to meet the limits"
+_CELLS = 18  # pairs of a context and an error, for each of a study's n_contexts
 
 
 class Optimizer:
@@ -116,7 +117,7 @@ class Optimizer:
             )
         chosen, device = choose_context and bool(contexts), usable(device)
         noise = InputNoise(input_noise, decisions) if input_noise else None
-        n_contexts, most = noise.room(n_contexts) if noise else (n_contexts, math.inf)
+        n_contexts, most = _room_for_contexts(n_contexts, noise, distance)
         shared = search_space, space.parameters, outcomes, distance, chosen, input_noise, refit_every, device
         self._state = StudyState(
             history=History(decisions, space, list(outcomes), wanted_of(outcomes), chosen),
@@ -326,6 +327,19 @@ def _recommendations(answers: Answers) -> list[Recommendation]:
 def _require_one_goal(objectives: list[Objective]) -> None:
     if len(goals := [each.outcome for each in objectives if not each.is_limit]) > 1:
         raise ValueError(f"There are goals for {goals}, so no one decision is best; call frontier().")
+
+
+def _room_for_contexts(n_contexts: int, noise: InputNoise | None, distance: Divergence) -> tuple[int, float]:
+    """Return how many contexts stand for a distribution, and the most that are kept as they are listed or observed.
+
+    Input noise pairs each context with many errors, and a Wasserstein ball pairs them with each other.
+    """
+    if noise is None:
+        return n_contexts, n_contexts if isinstance(distance, Transport) else math.inf
+    few = max(n_contexts // 4, 1)
+    if isinstance(distance, Transport):
+        return few, max(few // 2, 1)
+    return few, max(few, _CELLS * n_contexts // len(noise.moves(math.inf)))
 
 
 def _check_parts(parts: Parts, outcomes: dict[str, Outcome], noisy: bool) -> None:

@@ -13,7 +13,6 @@ from torch.distributions import Distribution
 from phidro.ambiguity import Ball, PhiBall, Transport, WassersteinBall
 from phidro.divergences import Divergence
 from phidro.divergences.solve import normalize_weights
-from phidro.kernels import squared_distances
 from phidro.space import Row, Space
 from phidro.space.parameters import Categorical, Numeric, Parameter
 from phidro.study.conditioning import neighbours
@@ -43,13 +42,13 @@ class WeightedContexts:
         """Return them with the known values of the rest of a space."""
         return replace(self, rows=[{name: (row | known)[name] for name in space.parameters} for row in self.rows])
 
-    def for_adversary(self, divergence: Divergence, space: Space) -> "WeightedContexts":
+    def for_adversary(self, divergence: Divergence, space: Space, noisy: bool = False) -> "WeightedContexts":
         """Under ``wasserstein``, add contexts of no weight all over the declared ranges, their corners first."""
         numeric = Space({name: kind for name, kind in space.parameters.items() if not isinstance(kind, Categorical)})
         if not (isinstance(divergence, Transport) and numeric.parameters):
             return self
         groups = {tuple(row[name] for name in row if name not in numeric.parameters): row for row in self.rows}
-        d, n = numeric.width, max(_SPANNING // len(groups), 4)
+        d, n = numeric.width, max(_SPANNING // (8 if noisy else 1) // len(groups), 4)
         if numeric.size <= n:
             points = numeric.grid()
         elif d == 1:
@@ -70,9 +69,7 @@ class WeightedContexts:
         for name, kind in space.parameters.items():
             if isinstance(kind, Categorical):
                 scales[space.spans[name]] = [0.5**0.5] * kind.size + [0.0] * (kind.width - kind.size)
-        scaled = contexts * contexts.new_tensor(scales)
-        cost = None if min(scales) == 1 else squared_distances(scaled, scaled, exact=True).sqrt_()
-        return WassersteinBall(contexts, radius, self.weights, cost)
+        return WassersteinBall(contexts, radius, self.weights, scales)
 
     def with_missing_levels(
         self, space: Space, tried: Sequence[Row] = (), spare: int | None = None

@@ -124,7 +124,7 @@ class StudyState:
         levels = {(name, row[name]) for name in names for row in tried if name in row} if spare is not None else set()
         origin, found = self._contexts.get(key := (bool(names), spare if names else None), (None, None))
         if found is None or origin[0] is not base or origin[1] != levels:
-            reference = base.for_adversary(self.divergence, space)
+            reference = base.for_adversary(self.divergence, space, self.noise is not None)
             whole, count = reference.with_missing_levels(space, tried, spare if adds else 0)
             reference = whole if adds else reference
             reference = reference.adding(self.known, self.history.contexts) if self.known else reference
