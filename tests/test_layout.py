@@ -15,7 +15,7 @@ import phidro
 PACKAGE = Path(phidro.__file__).parent
 # A part may import only those before it.
 ORDER = (
-    "memory devices gradients progress seeding documents distributions kernels batches divergences ambiguity "
+    "memory devices gradients progress seeding documents files distributions kernels batches divergences ambiguity "
     "theory gp models space criteria acquisition design surrogate policy decision study campaign plots page bench "
     "integrations cli"
 )

@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from pydantic import ValidationError
 
 from phidro.bench.config import Config
 from phidro.bench.record import CODE, MEASURES, Run, RunId, differences
+from phidro.files import replace_file
 
 FORMAT = 2
 _OURS = [
@@ -139,15 +139,7 @@ class ResultFolder:
     def write(self, name: str, content: str | bytes) -> None:
         path = self.path / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = path.with_name(f".{path.name}.{os.getpid()}.part")
-        try:
-            with unfinished.open("wb") as file:
-                file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
-                file.flush()
-                os.fsync(file.fileno())
-            unfinished.replace(path)
-        finally:
-            unfinished.unlink(missing_ok=True)
+        replace_file(path, content.encode(errors="backslashreplace") if isinstance(content, str) else content)
 
     def _file(self, run: RunId, suffix: str) -> Path:
         return self.path / "runs" / f"{_stem(run)}.{suffix}"

@@ -2,13 +2,13 @@
 
 import math
 import os
-import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 from phidro.campaign.grids import content_of, is_workbook
 from phidro.campaign.sheet import Sheet
+from phidro.files import replace_file
 from phidro.space import Row
 
 
@@ -32,23 +32,6 @@ def append_rows(path: Path, sheet: Sheet, rows: Sequence[Row], descriptor: int |
     except (OSError, ValueError) as error:
         kind = OSError if isinstance(error, OSError) else ValueError
         raise kind(f"Nothing was added to {path}: {error}") from error
-
-
-def replace_file(path: Path, content: bytes) -> None:
-    """Give a file this content or, if that fails, leave it as it was. Its permissions and symbolic links stay."""
-    path = path.resolve()
-    draft = path.with_name(f".phidro-{os.urandom(6).hex()}.tmp")
-    try:
-        with draft.open("xb") as file:
-            if path.exists():
-                path.open("r+b").close()  # renaming alone would pass over a file that is read-only or locked
-                shutil.copymode(path, draft)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _extend(target: Path | int, addition: bytes) -> None:
