@@ -13,7 +13,7 @@ from phidro.kernels import largest_differences
 from phidro.policy.task import Task
 
 _LEADERS = 5
-_FEWER = 256  # samples of a decision that is no leader
+_LONG, _FEWER = 16, 256  # on a longer shortlist, a decision that is no leader has only so many samples
 _SURE = 0.95  # the chance that no decision is better by more than the possible gain
 
 
@@ -36,7 +36,7 @@ def figures(recommender: Recommender, x: Tensor) -> Figures:
     task = recommender.task
     shortlist = recommender.contenders(x) if task.n_goals == 1 else x
     samples = _JointSamples(recommender, shortlist)
-    in_full = shortlist.shape[1] <= _LEADERS or recommender.samples.n_samples <= _FEWER
+    in_full = shortlist.shape[1] <= _LONG or recommender.samples.n_samples <= _FEWER
     joint = samples.draw(SAMPLES if in_full else _FEWER)
     regions = _regions(task, shortlist, joint)
     leaders = _likeliest(_chances(task, shortlist, joint, regions))[:, :_LEADERS]

@@ -112,9 +112,8 @@ class Recommender:
         """Return a decision, and then those that could well be better. A study with too few has its first again."""
         stage("Finding the rivals")
         search, screen = self.task.search, self.screen()
-        most = max(
-            min(_LISTED_CONTENDERS if search.domain.is_enumerated else _CONTENDERS, _WORK // self.samples.cost), 2
-        )
+        most = _LISTED_CONTENDERS if search.domain.is_enumerated else _CONTENDERS
+        most = max(min(most, _WORK // self.samples.cost), 2)
         try:
             others = self._rank(replace(screen, beta=4.0, caution=-2.0))
         except ValueError:  # a user's model whose posterior is not Gaussian has no such bound

@@ -197,9 +197,8 @@ class Reference:
         if self._latest is None or self._latest[0] != question:  # one answer asks the same several times
             found = self._of_sample(drawn, known, others) if self.given is None else self._of_given(known, others)
             if len(found.rows) > self.most and others.size == torch.inf:
-                found = _tally(
-                    *condensed(found.rows, found.weights, others, int(self.most), self.seed), others, found.samples
-                )
+                fewer = condensed(found.rows, found.weights, others, int(self.most), self.seed)
+                found = _tally(*fewer, others, found.samples)
             self._latest = question, found
         return self._latest[1]
 
@@ -225,11 +224,11 @@ class Reference:
         rows, weights = self.given.rows, self.given.weights
         if not known:
             return self.given
-        if isinstance(self.setting, Distribution | Mapping):
-            joint = isinstance(self.setting, Distribution) and conditional(
-                self.setting, self.space, known, others, self.n, self.seed
-            )
-            return _tally(*(joint or (rows, weights)), others, None)
+        if isinstance(self.setting, Mapping):
+            return _tally(rows, weights, others, None)
+        if isinstance(self.setting, Distribution):
+            dependent = conditional(self.setting, self.space, known, others, self.n, self.seed)
+            return _tally(*(dependent or (rows, weights)), others, None)
         unlisted = False
         for name, value in known.items():
             alike = [row[name] == value for row in rows]

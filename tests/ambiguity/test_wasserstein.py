@@ -77,7 +77,8 @@ def test_a_cost_for_each_column_scales_the_distance():
 
 @pytest.mark.parametrize("radius", [0.02, 0.2, 5.0])
 @pytest.mark.parametrize("ground", ["plane", "six dimensions", "any cost", "levels", "twins"])
-def test_a_study_with_many_contexts_stays_in_the_ball_and_finds_nearly_all_of_the_loss(ground, radius):
+def test_a_study_with_many_contexts_stays_in_the_ball_and_finds_nearly_all_of_the_loss(ground, radius, monkeypatch):
+    monkeypatch.setattr("phidro.ambiguity.wasserstein._MOST_PAIRS", 1000)  # so that the linear program stays small
     contexts, weights = rand(120, 6 if ground == "six dimensions" else 2), rand(120, seed=1) * (torch.arange(120) < 90)
     contexts = (4 * contexts).round() / 4 if ground == "twins" else contexts
     cost = (contexts[:, None] - contexts).norm(dim=-1)
