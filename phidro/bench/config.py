@@ -157,24 +157,23 @@ class Config(Document):
             raise ValueError("choose_context needs 'reference: known'")
         for problem in problems:
             config = self.of(problem)
-            config._check_own_radius("evaluation", self.evaluation)
+            config._check_evaluation_radius()
             check_radius(config.evaluation_ball[1], as_distance(config.evaluation_ball[0]))
             for method in (method for method in self.methods if problem in (method.problems or problems)):
-                config._check_own_radius(f"method {method.name!r}", method)
                 divergence, radius = config.ball_of(method)
                 check_rule(rule := as_radius_rule(radius), as_distance(divergence))
                 if self.reference == "known" and isinstance(rule, CoverValue | CoverDistribution):
                     raise ValueError("a covering radius needs a sample behind the reference; set 'reference: observed'")
         return self
 
-    def _check_own_radius(self, what: str, part: Evaluation | MethodEntry) -> None:
+    def _check_evaluation_radius(self) -> None:
         """Only 0, and a rule that knows the divergence, mean the same in another one. Format 1 passed any radius on."""
-        rule = as_radius_rule(self.radius)
+        rule, part = as_radius_rule(self.radius), self.evaluation
         has_units = isinstance(rule, ConstantRadius | DecayingRadius) and rule != ConstantRadius(0)
         differs = as_distance(part.divergence or self.divergence) != as_distance(self.divergence)
         if self.format != "1" and has_units and differs and part.radius is None:
             raise ValueError(
-                f"give {what} a radius for {part.divergence}: the radius {self.radius} is for {self.divergence}, "
+                f"give evaluation a radius for {part.divergence}: the radius {self.radius} is for {self.divergence}, "
                 "and means something else in another divergence"
             )
 

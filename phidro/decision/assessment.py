@@ -38,11 +38,13 @@ def figures(recommender: Recommender, x: Tensor) -> Figures:
     samples = _JointSamples(recommender, shortlist)
     in_full = shortlist.shape[1] <= _LONG or recommender.samples.n_samples <= _FEWER
     joint = samples.draw(SAMPLES if in_full else _FEWER)
-    regions = _regions(task, shortlist, joint)
-    leaders = _likeliest(_chances(task, shortlist, joint, regions))[:, :_LEADERS]
+    safe = recommender.models.is_safe(shortlist)
+    entered = ~repeats(shortlist) & (safe | ~safe.any(-1, keepdim=True))  # one that is likely to fail is never best
+    regions = _regions(task, shortlist, joint, entered)
+    leaders = _likeliest(_chances(task, entered, joint, regions))[:, :_LEADERS]
     if not in_full:
         joint = samples.refined(joint, leaders)
-    chances = _chances(task, shortlist, joint, regions)
+    chances = _chances(task, entered, joint, regions)
     leaders = take(leaders, _likeliest(take(chances, leaders)))
 
     values, means = take(joint, leaders).unbind(-1)
@@ -94,30 +96,30 @@ class _JointSamples:
         return torch.stack([self.samples.of(outcomes), means], -1).flatten(-2)
 
 
-def _wins(task: Task, shortlist: Tensor, joint: Tensor) -> tuple[Tensor, Tensor]:
+def _wins(task: Task, entered: Tensor, joint: Tensor) -> tuple[Tensor, Tensor]:
     """Return each decision's share of the win in each sample, and whether it meets the limits there."""
     goals, feasible = task.judge(joint[..., 0])
-    values = goals[..., 0].where(feasible & ~repeats(shortlist)[..., None], -torch.inf)
+    values = goals[..., 0].where(feasible & entered[..., None], -torch.inf)
     winners = (values > values.amax(1, keepdim=True) - 1e-9).to(values)  # several can tie at the end of a range
-    return winners / winners.sum(1, keepdim=True).clamp(min=1), feasible
+    return winners / winners.sum(1, keepdim=True).clamp(min=1), feasible & entered[..., None]
 
 
-def _regions(task: Task, shortlist: Tensor, joint: Tensor) -> Tensor:
+def _regions(task: Task, shortlist: Tensor, joint: Tensor, entered: Tensor) -> Tensor:
     """Return whether each decision stands for each other, ``(S, M, M)``.
 
     Where decisions are too many to list, the likeliest winners stand for their neighbours.
     """
     order = best_first(median(joint[..., 0, 0]))  # among those that never win
-    order = take(order, best_first(take(_wins(task, shortlist, joint)[0].mean(-1), order)))
+    order = take(order, best_first(take(_wins(task, entered, joint)[0].mean(-1), order)))
     apart = 0 if task.search.domain.is_enumerated else RIVALS_APART
     heads = distinct(shortlist[:, :1], take(shortlist, order), apart, shortlist.shape[1])
     gaps, places = largest_differences(heads, shortlist).float(), torch.arange(heads.shape[1], device=heads.device)
     return take(gaps.argmin(2), gaps.argmin(1))[:, None] == places[:, None]
 
 
-def _chances(task: Task, shortlist: Tensor, joint: Tensor, regions: Tensor) -> Tensor:
+def _chances(task: Task, entered: Tensor, joint: Tensor, regions: Tensor) -> Tensor:
     """Return the chance that each decision meets the limits and stands for the best, or -1 if it stands for none."""
-    wins, feasible = _wins(task, shortlist, joint)
+    wins, feasible = _wins(task, entered, joint)
     return (regions.to(wins) @ wins * feasible).mean(-1).where(regions.any(-1), -1)
 
 

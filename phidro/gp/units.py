@@ -38,15 +38,16 @@ def check_units(model: Model, layout: Layout, ball: AmbiguitySet) -> None:
         large = contexts.abs() > growth * size
         enlarged = 2 * large.sum() >= len(contexts) and weights[large].sum() > _TAIL
         shrunken = least < most and _SHRUNKEN * max(-least, most) < size
+        normalised = 0 <= least <= most - 0.5 <= 0.5
         problem = (
             f"Column {column} of the ball's contexts runs from {least:.4g} to {most:.4g}, but the model's input {dim} "
             f"was trained on {min(seen):.4g} to {max(seen):.4g}. Give the contexts in the units of the training "
             "inputs, before any input transform, and check context_dims. If both are right, give the model a Normalize "
             "whose bounds cover the contexts, or work within botorch.settings.validate_input_scaling(False)."
         )
-        if apart or enlarged or (shrunken and 2 * max(-least, most) < max(low, -high)):
+        if apart or enlarged or (normalised and low > 1) or (shrunken and 2 * max(-least, most) < max(low, -high)):
             raise ValueError(problem)
-        if shrunken and 0 <= least <= most - 0.5 <= 0.5:  # as if normalised, yet within the range, so it may be meant
+        if shrunken and normalised:  # yet within the range, so it may be meant
             warnings.warn(problem, InputDataWarning, stacklevel=1)
 
 

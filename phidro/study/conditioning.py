@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 
 from phidro.space import Categorical, Parameter, Row, Space
 
 _PROBES = 256  # rows that are predicted from the others
+_SURE = 2.0  # standard errors
 _OTHER_LEVEL = 1e9  # a squared distance beyond any between numbers
 _QUANTILES = np.linspace(0, 1, 10)[1:-1]
 
@@ -32,8 +34,13 @@ def neighbours(rows: Sequence[Row], weights: Sequence[float], known: Row, space:
 
     [away] = distances(np.array([-1]), list(known))[:, counted]
     alike = np.count_nonzero(away < _OTHER_LEVEL)
-    probes = counted[away.argsort(kind="stable")][: min(alike if alike > 1 else len(away), _PROBES)]
-    events = _events(np.hstack([points[:-1, span] for name, span in space.spans.items() if name not in known]))
+    others = np.hstack([points[:-1, span] for name, span in space.spans.items() if name not in known])
+    if 0 < alike <= 2 and _stand_apart(others[counted], away < _OTHER_LEVEL):
+        return (distances(np.array([-1]), list(known))[0] < _OTHER_LEVEL).tolist()
+    probes, events = (
+        counted[away.argsort(kind="stable")][: min(alike if alike > 1 else len(away), _PROBES)],
+        _events(others),
+    )
 
     def best_by(names: list[str]) -> _Neighbourhood:
         return _Neighbourhood(*_cross_validated(distances(probes, names), probes, events, masses), names)
@@ -57,6 +64,14 @@ def _squared_distances(columns: np.ndarray, origins: np.ndarray, kind: Parameter
     return squares.round(9)  # so that the steps on either side of a value are equally near
 
 
+def _stand_apart(points: np.ndarray, few: np.ndarray) -> bool:
+    """Return whether rows too few to cross-validate are further from the rest than any of the rest is from another."""
+    if np.count_nonzero(~few) < 2:
+        return False
+    rest = scipy.spatial.KDTree(points[~few])
+    return bool(rest.query(points[few])[0].min() > 2 * rest.query(points[~few], 2)[0].max())
+
+
 def _events(columns: np.ndarray) -> np.ndarray:
     """Return whether each row is below each of some quantiles of each column. Every column weighs the same."""
     cuts = [np.unique(np.quantile(column, _QUANTILES)) for column in columns.T]
@@ -64,13 +79,25 @@ def _events(columns: np.ndarray) -> np.ndarray:
 
 
 def _cross_validated(gaps: np.ndarray, probes: np.ndarray, events: np.ndarray, masses: np.ndarray) -> tuple[float, int]:
-    """Return the least Brier score of the probes' events, and the largest number of neighbours that gives it."""
+    """Return the least Brier score of the probes' events, and the largest number of neighbours that gives it.
+
+    Fewer than all the rows count only if they predict better beyond doubt.
+    """
     gaps = np.where(masses > 0, gaps, np.inf)
     gaps[np.arange(len(probes)), probes] = np.inf
-    ordered, count = np.sort(gaps), int(np.count_nonzero(masses))
-    best = (np.inf, count)
-    for size in np.unique(np.geomspace(2, count, 16).round().astype(int))[::-1].tolist() if count > 2 else ():
+    ordered, count, weights = np.sort(gaps), int(np.count_nonzero(masses)), masses[probes] / masses[probes].sum()
+    if count <= 2:
+        return np.inf, count
+
+    def errors(size: int) -> np.ndarray:
         shares = (gaps <= ordered[:, min(size, count - 1) - 1, None]) * masses
-        error = masses[probes] @ ((shares @ events / shares.sum(-1, keepdims=True) - events[probes]) ** 2).sum(-1)
-        best = (error, size) if error < best[0] * (1 - 1e-9) else best
+        return ((shares @ events / shares.sum(-1, keepdims=True) - events[probes]) ** 2).sum(-1)
+
+    of_all = errors(count)
+    best = (weights @ of_all, count)
+    for size in np.unique(np.geomspace(2, count, 16).round().astype(int))[::-1].tolist():
+        gains = of_all - (its := errors(size))
+        doubt = np.linalg.norm(weights * (gains - weights @ gains))
+        if weights @ gains > _SURE * doubt and weights @ its < best[0] * (1 - 1e-9):
+            best = (weights @ its, size)
     return best

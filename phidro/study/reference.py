@@ -20,6 +20,7 @@ from phidro.study.tabulated import by_position, condensed, conditional, discreti
 
 Context = Mapping[str, Any]
 GivenReference = Sequence[Context] | Sequence[tuple[Context, float]] | Distribution | Mapping[str, Distribution]
+_GRID = 20  # a list with more values of a number is a sample, in which a value may occur once by chance
 _SPANNING = 128  # about how many contexts of no weight are spread over the ranges
 
 
@@ -192,7 +193,7 @@ class Reference:
         others = self.without(known := known or {})
         if known and not others.parameters:
             return WeightedContexts([{}], [1.0], len(rows) or None)
-        drawn = self._observed(rows) if self.given is None else []
+        drawn = self._observed(rows, known) if self.given is None else []
         question = [[row[name] for name in self.space.parameters] for row in drawn], known
         if self._latest is None or self._latest[0] != question:  # one answer asks the same several times
             found = self._of_sample(drawn, known, others) if self.given is None else self._of_given(known, others)
@@ -206,10 +207,16 @@ class Reference:
         """Return the space of the contexts that are not known."""
         return Space({name: kind for name, kind in self.space.parameters.items() if name not in known})
 
-    def _observed(self, rows: list[Row]) -> list[Row]:
+    def _observed(self, rows: list[Row], known: Row) -> list[Row]:
+        """A window that lacks a known level goes back to the latest rows that have it."""
         if not (drawn := [row for row in rows if self.space.covers(row)]):
             raise ValueError("No context has been observed yet, so there is no reference; tell an experiment first.")
-        return drawn[-self.setting.size :] if isinstance(self.setting, SlidingWindow) else drawn
+        if not isinstance(self.setting, SlidingWindow):
+            return drawn
+        levels = [name for name in known if isinstance(self.space.parameters[name], Categorical)]
+        alike = [all(row[name] == known[name] for name in levels) for row in drawn]
+        lacking = any(alike) and not any(alike[-self.setting.size :])
+        return list(compress(drawn, alike) if lacking else drawn)[-self.setting.size :]
 
     def _of_sample(self, rows: list[Row], known: Row, others: Space) -> WeightedContexts:
         if known:
@@ -219,7 +226,7 @@ class Reference:
         return observed_contexts(rows, others)
 
     def _of_given(self, known: Row, others: Space) -> WeightedContexts:
-        """A list says exactly how the others occur with a value that it has. For any other value, its neighbours do."""
+        """A list says exactly how the others occur with one of its few values. For another, its neighbours do."""
         assert self.given is not None
         rows, weights = self.given.rows, self.given.weights
         if not known:
@@ -232,7 +239,8 @@ class Reference:
         unlisted = False
         for name, value in known.items():
             alike = [row[name] == value for row in rows]
-            if any(compress(weights, alike)):
+            few = isinstance(self.space.parameters[name], Categorical) or len({row[name] for row in rows}) <= _GRID
+            if few and any(compress(weights, alike)):
                 rows, weights = list(compress(rows, alike)), list(compress(weights, alike))
             else:
                 unlisted = True

@@ -1,8 +1,8 @@
 """The next experiments of many studies: rows in, one batched policy, rows out."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import compress
 from numbers import Integral
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from phidro.study.state import StudyState
 from phidro.surrogate.failures import Accidents
 
 MAX_BATCH = 500
+_ACCIDENTS = 3  # fewer do not show that accidents happen
 
 
 class ExhaustedError(ValueError):
@@ -50,9 +51,10 @@ def suggestions(states: Sequence[StudyState], n: int) -> list[list[Row] | Except
 
 
 def _accidents(states: Sequence[StudyState]) -> dict[StudyState, list[int]]:
-    """Return the failed rows of each study that are put down to accidents, and so are as if they had not been run.
+    """Return the failed rows of each study that are as if they had not been run, so that they get one more try.
 
-    That matters where decisions are few and the world sets the contexts, since a failure there bars a whole decision.
+    Those are first failures that are put down to accidents, once a few have happened. It matters only where no
+    parameter is real, since a real one always leaves another experiment just beside the failed one.
     """
 
     def member(state: StudyState) -> Member:
@@ -60,12 +62,19 @@ def _accidents(states: Sequence[StudyState]) -> dict[StudyState, list[int]]:
 
     def lost(group: Group) -> list[list[int]]:
         flags = (Accidents.among(group.labels()).beyond[:, len(group.first.history.finished) :] == 0).tolist()
-        return [list(compress(s.history.positions(FAILED), its)) for s, its in zip(group.states, flags, strict=True)]
+        return [_first_failures(state.history, its) for state, its in zip(group.states, flags, strict=True)]
 
-    barring = [s for s in states if FAILED in s.history.states and s.domain.is_finite and not s.chooses_contexts]
+    barring = [s for s in states if s.history.states.count(FAILED) >= _ACCIDENTS and s.domain.is_finite]
     guided = [state for state in barring if _phase(state) == "guided"]
     found = zip(guided, in_lockstep(guided, member, lost), strict=True)
     return {state: rows for state, rows in found if isinstance(rows, list)}  # an error comes again with the suggestion
+
+
+def _first_failures(history: History, accidental: list[bool]) -> list[int]:
+    plans = [tuple(map(row.get, history.planned)) for row in history.failed]
+    times, enough = Counter(plans), sum(accidental) >= _ACCIDENTS
+    rows = zip(history.positions(FAILED), plans, accidental, strict=True)
+    return [position for position, plan, lost in rows if enough and lost and times[plan] == 1]
 
 
 def _phase(state: StudyState) -> str:

@@ -17,6 +17,7 @@ Weighted = tuple[list[Row], list[float]]
 _TABLE = 2**14  # about how many rows of a kernel density's table each tier of observations gets
 _TIERS = (4, 64)  # how many observations at each end of each context are outermost, and how many are outer
 _PLAIN = 3.2  # deviations; around an inner observation, a point further out would weigh too much in the tail
+_OTHER_LEVEL = 1e4  # standard deviations
 _NEAREST = 1024  # rows of a distribution's table that stand for it at a known value
 
 
@@ -38,21 +39,33 @@ def conditional(reference: Distribution, space: Space, known: Row, others: Space
         (values, masses), *independent = tabulate(reference, 2 * _TABLE)
         if independent:
             return None
-        columns, distances = {}, torch.zeros_like(masses)
-        for (name, kind), column in zip(space.parameters.items(), values.T, strict=True):
-            span = _range(name, kind)
-            if name not in known:
-                columns[name] = span, span.confine(column)
-                continue
-            value = _as_numbers([known[name]], kind)[0] if by_position(kind) else known[name]
-            gaps = (column.round() if span.whole else column) - value
-            distances += 1e9 * (gaps != 0) if isinstance(kind, Categorical) else (gaps / (column.std() or 1)).square()
+        kinds = list(space.parameters.items())
+        gaps = torch.stack(
+            [_gaps(*kinds[j], values[:, j], known) for j in range(len(kinds)) if kinds[j][0] in known], -1
+        )
+        distances = gaps.square().sum(-1)
         furthest = distances.kthvalue(min(_NEAREST, len(masses))).values
-        kept = distances <= furthest.clamp(max=distances.min() + 1e8 if distances.min() > 0 else 0)
-        table = Table.of(torch.stack([column[kept] for _, column in columns.values()], -1), masses[kept])
-        values, masses = condense([table], n)
-    restored = [span.restore(column) for (span, _), column in zip(columns.values(), values.T, strict=True)]
+        kept = distances <= furthest.clamp(max=distances.min() + _OTHER_LEVEL if distances.min() > 0 else 0)
+        spans, columns = [_range(*named) for named in others.parameters.items()], []
+        for (name, kind), span in zip(others.parameters.items(), spans, strict=True):
+            column = values[kept, list(space.parameters).index(name)]
+            columns.append(span.confine(column if by_position(kind) else _detrended(column, gaps[kept])))
+        values, masses = condense([Table.of(torch.stack(columns, -1), masses[kept])], n)
+    restored = [span.restore(column) for span, column in zip(spans, values.T, strict=True)]
     return _as_rows(torch.stack(restored, -1), others), masses.tolist()
+
+
+def _gaps(name: str, kind: Parameter, draws: Tensor, known: Row) -> Tensor:
+    """Return how far each draw is from the known value, in standard deviations."""
+    value = _as_numbers([known[name]], kind)[0] if by_position(kind) else known[name]
+    gaps = (draws.round() if isinstance(kind, Integer) else draws) - value
+    return _OTHER_LEVEL * gaps.sign() if isinstance(kind, Categorical) else gaps / (draws.std() or 1)
+
+
+def _detrended(column: Tensor, gaps: Tensor) -> Tensor:
+    """Return draws as they would be at the known values, by a linear fit. That is exact for a normal distribution."""
+    slopes = torch.linalg.lstsq(gaps - gaps.mean(0), (column - column.mean())[:, None], driver="gelsd").solution
+    return column - (gaps @ slopes)[:, 0]
 
 
 def _range(name: str, kind: Parameter) -> Range:

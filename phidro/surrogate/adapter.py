@@ -24,7 +24,7 @@ from phidro.memory import require_memory
 from phidro.seeding import derive_seed, seeded
 from phidro.surrogate.base import Cells, Ensemble, Observations, ensemble_size
 from phidro.surrogate.default import DefaultPosterior, DefaultSurrogate
-from phidro.surrogate.variants import variants
+from phidro.surrogate.variants import knows_only_its_rows, variants
 
 _ATTEMPTS = 3
 
@@ -99,7 +99,8 @@ class BoTorchPosterior:
         if size not in self._variants:
             self._variants[size] = variants(self._of_rows, size, derive_seed(self.observations.seeds[0], rows))
         members = [OneStudy(bind(model, layout)) for model in self._variants[size]]
-        return _Members(self.bind(cells), members, cache(partial(self._default.ensemble, cells)))
+        default = cache(partial(self._default.ensemble, cells)) if knows_only_its_rows(self._of_rows) else None
+        return _Members(self.bind(cells), members, default)
 
     def _layout(self, cells: Cells) -> Layout:
         layout = Layout.of(self.observations.on_device.points[0, :, : self.observations.prior.d_x], cells.contexts[0])
@@ -134,9 +135,9 @@ class BoTorchPosterior:
                     if attempt:
                         sample_all_priors(model)
                     self.surrogate.train(model)
-                    if not model.eval().posterior(points[:8]).rsample().isfinite().all():
-                        raise ModelFittingError("it predicts NaN or infinity")
-                    return model
+                    if any(each.isnan().any() for each in model.parameters()):
+                        raise ModelFittingError("a hyperparameter is NaN")
+                    return model.eval()
                 except torch.OutOfMemoryError:
                     raise
                 except (ModelFittingError, RuntimeError) as error:
@@ -176,14 +177,14 @@ class OneStudy:
         return self, self.gp.unwarped[1]
 
     def mean(self, x: Tensor) -> Tensor:
-        return self.gp.mean(x[0])[None]
+        return _numbers(self.gp.mean(x[0]))
 
     def typical(self, x: Tensor) -> Tensor:
-        return self.gp.typical(x[0])[None]
+        return _numbers(self.gp.typical(x[0]))
 
     def marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
         mean, variance = self.gp.marginals(x[0])
-        return mean[None], variance[None]
+        return _numbers(mean), _numbers(variance)
 
     def variance_of_average(self, x: Tensor, weights: Tensor) -> Tensor:
         return self.gp.variance_of_average(x[0], weights[0])[None]
@@ -201,13 +202,24 @@ class OneStudy:
         return self.gp.sample(x[0], normals[:, : len(self.gp.layout.contexts)].contiguous())[None]
 
 
+def _numbers(predictions: Tensor) -> Tensor:
+    """Return them with the axis of studies. A search would pass over a NaN in silence."""
+    if predictions.isnan().any():
+        raise ValueError("The method's model predicts NaN for some decisions or contexts.")
+    return predictions[None]
+
+
 @dataclass(frozen=True, eq=False)
 class _Members:
-    """See ``Ensemble``. No hyperparameter makes up for a wrong model, so half the shaken samples are the default's."""
+    """See ``Ensemble``.
+
+    No hyperparameter makes up for a wrong kernel. So unless the model knows more than the ``default`` one could, half
+    of the shaken samples are the default's.
+    """
 
     guide: OneStudy
     members: list[OneStudy]
-    default: Callable[[], Ensemble]
+    default: Callable[[], Ensemble] | None
 
     def mean(self, x: Tensor) -> Tensor:
         return torch.stack([member.mean(x) for member in self.members]).mean(0)
@@ -217,5 +229,7 @@ class _Members:
         own = torch.cat([member.sample(x, its) for member, its in shares], 2)
         if not shaken:
             return own
+        if self.default is None:
+            return torch.cat([own, own], 2)
         half = len(normals) // 2
         return torch.cat([own, own[:, :, ::2], self.default().sample(x, normals[:half], shaken=True)[:, :, half:]], 2)

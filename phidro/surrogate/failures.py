@@ -9,13 +9,16 @@ from torch import Tensor
 
 from phidro.ambiguity import Balls
 from phidro.batches import best, best_first, flagged_last, folded, take
+from phidro.gp.base import constant
 from phidro.gp.batched import BatchedGP, BatchedRegression
+from phidro.kernels import same
 from phidro.space import Score
 from phidro.surrogate.base import Observations
 from phidro.surrogate.default import DefaultPosterior
 from phidro.surrogate.prior import shared_prior
 
 _LIKELY = 0.25  # a decision that is riskier by more than this than one that worked is not recommended
+_DOOMED = 0.03  # the chance, before it is run, that a decision always fails although those around it work
 _LUCK = 2.5  # standard errors by which the share of failures may differ from its rate through luck alone
 
 
@@ -62,14 +65,17 @@ def _rate_of_safest(failed: Tensor, patterned: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Failures:
-    """The rate of accidents, plus a GP of the differences from it that luck does not explain."""
+    """The rate of accidents, plus a GP of the differences from it that luck does not explain.
+
+    A GP smooths over a lone decision that always fails, so each decision's own record counts too.
+    """
 
     labels: Observations
     rate: Tensor  # (S, 1)
     gp: BatchedGP
     ball: Balls
     worked: Tensor  # (S, k, d_x), the latest decisions that did
-    count: int  # of the failures
+    failed: Tensor  # (S, F, d), the points at which runs did not
 
     @classmethod
     def fit(cls, labels: Observations, count: int, ball: Balls) -> Self:
@@ -77,12 +83,29 @@ class Failures:
         there, (regression, rate, beyond) = labels.on_device, Accidents.among(labels)
         differences = beyond * (labels.in_units(there.targets) - rate)
         gp = BatchedGP(replace(regression, targets=differences[..., None]), ball.contexts)
-        return cls(labels, rate, gp, ball, there.points[:, :-count, : labels.prior.d_x][:, -256:], count)
+        return cls(
+            labels, rate, gp, ball, there.points[:, :-count, : labels.prior.d_x][:, -256:], there.points[:, -count:]
+        )
 
     def by_context(self, x: Tensor) -> Tensor:
         """Return the chance of failing in each context: ``(S, B, d_x)`` gives ``(S, B, n)``."""
-        chances = self.rate[..., None] + self.gp.mean(folded(x, len(self.rate)))
-        return chances.clamp(0, 1).view(*x.shape[:2], -1)
+        flat = folded(x, len(self.rate))
+        chances = (self.rate[..., None] + self.gp.mean(flat)).clamp(0, 1)
+        doomed = (same(flat, self.failed[..., : x.shape[-1]]) * self._doomed[:, None]).amax(-1, keepdim=True)
+        return chances.maximum(doomed + (1 - doomed) * self.rate[..., None]).view(*x.shape[:2], -1)
+
+    @constant
+    def _doomed(self) -> Tensor:
+        """The chance that the decision of each failed row always fails, ``(S, F)``, by Bayes' rule.
+
+        If it does not, each of its failures was only as likely as one is for a good decision in the same context.
+        """
+        decisions, contexts = self.failed.tensor_split([self.worked.shape[-1]], -1)
+        safest = take(self.worked, best(-self.gp.mean(self.worked).mean(-1)))
+        usual = self.rate + BatchedGP(self.gp.regression, contexts).mean(safest)[:, 0].clamp(min=0)
+        by_luck = (same(decisions, decisions).to(usual) @ usual.clamp(1e-9, 1).log()[..., None])[..., 0].exp()
+        has_worked = same(decisions, self.labels.on_device.points[:, : -contexts.shape[1], : decisions.shape[-1]])
+        return ~has_worked.any(-1) * _DOOMED / (_DOOMED + (1 - _DOOMED) * by_luck)
 
     def risk(self, x: Tensor) -> Tensor:
         """Return the chance of failing under the distribution of contexts that makes it greatest, ``(S, B)``."""
@@ -115,7 +138,7 @@ class Failures:
             risk, barrier = self.risk(x), torch.zeros_like(value)
             if exploring:
                 variance = self.gp.variance_of_average(x, self.ball.weights[:, None].expand(-1, x.shape[1], -1))
-                risk = risk - scale * variance.clamp(min=1e-12).sqrt() - 0.5 / (1 + self.count)
+                risk = risk - scale * variance.clamp(min=1e-12).sqrt() - 0.5 / (1 + self.failed.shape[1])
             else:
                 barrier = 100 * (risk - least - _LIKELY).clamp(min=0)
             risk = ((risk - least) / (1 - least).clamp(min=1e-6)).clamp(0, 1)

@@ -5,14 +5,21 @@ import math
 
 import gpytorch
 import torch
+from botorch.models.kernels import CategoricalKernel
 from botorch.models.model import Model
 from botorch.utils.transforms import is_ensemble
+from gpytorch import kernels
 from gpytorch.constraints import Interval
+from gpytorch.means import ConstantMean, Mean, ZeroMean
 from torch import Tensor
 
 from phidro.gp.base import cholesky
 from phidro.surrogate.ensemble import laplace_moves, shortened
 
+_PLAIN_KERNELS = (
+    *(kernels.RBFKernel, kernels.MaternKernel, kernels.RQKernel, kernels.ConstantKernel, CategoricalKernel),
+    *(kernels.ScaleKernel, kernels.AdditiveKernel, kernels.ProductKernel),
+)
 _STEP = 1e-3  # of a finite difference
 _VAGUE = 2.0  # the standard deviation of a hyperparameter, or of its logarithm, of which nothing else says anything
 
@@ -21,7 +28,11 @@ _VAGUE = 2.0  # the standard deviation of a hyperparameter, or of its logarithm,
 def variants(model: Model, size: int, seed: int) -> list[Model]:
     """Return an even number of them, in pairs on either side of the fit. Any other kind of model stands alone."""
     exact = isinstance(model, gpytorch.models.ExactGP) and model.train_targets.ndim == 1 and not is_ensemble(model)
-    if not (exact and (gp := _Hyperparameters(model)).free):
+    try:
+        gp = _Hyperparameters(copy.deepcopy(model)) if exact else None
+    except RuntimeError:  # torch cannot copy a model that keeps a tensor which it has computed
+        gp = None
+    if gp is None or not gp.free:
         return [model]
     centre, generator = gp.fitted, torch.Generator().manual_seed(seed)
     normals = torch.randn(size // 2, len(centre), generator=generator, dtype=torch.float64, device="cpu").to(centre)
@@ -30,25 +41,36 @@ def variants(model: Model, size: int, seed: int) -> list[Model]:
     return [copy.deepcopy(gp.at(centre + move)) for move in shortened(moves, rises, normals.repeat_interleave(2, 0))]
 
 
+def knows_only_its_rows(model: Model) -> bool:
+    """Return whether a model has learned no more than that near points are alike, with no trend, period or law."""
+    parts = [each for each in model.modules() if isinstance(each, kernels.Kernel)]
+    flat = all(type(each) in (ConstantMean, ZeroMean) for each in model.modules() if isinstance(each, Mean))
+    learned = any(parameter.requires_grad for each in parts for parameter in each.parameters())
+    return flat and learned and all(isinstance(each, _PLAIN_KERNELS) for each in parts)
+
+
 class _Hyperparameters:
-    """Those of a copy of a GP as one vector, in which a positive one is its logarithm.
+    """Those of a GP as one vector, in which a positive one is its logarithm.
 
     They are the parameters of GPyTorch's own modules that a fit may change, and so not the weights of a network.
+    An input transform stays as it is, since the model holds its rows already transformed.
     """
 
     def __init__(self, model: Model) -> None:
-        self.model, self.targets = copy.deepcopy(model), model.train_targets
+        self.model, self.targets = model, model.train_targets
         self.model.prediction_strategy = None
         self.free = [
             (parameter, constraint or Interval(-1e30, 1e30, transform=None))
             for name, parameter, constraint in self.model.named_parameters_and_constraints()
-            if parameter.requires_grad and isinstance(model.get_submodule(name.rpartition(".")[0]), gpytorch.Module)
+            if parameter.requires_grad
+            and not name.startswith("input_transform")
+            and isinstance(model.get_submodule(name.rpartition(".")[0]), gpytorch.Module)
         ]
         values = [(limits.transform(raw), _is_positive(limits)) for raw, limits in self.free]
         self.fitted = torch.cat([self.targets[:0], *((v.log() if log else v).flatten() for v, log in values)])
 
     def at(self, vector: Tensor) -> Model:
-        """Return the one copy, set to a vector."""
+        """Return the GP, set to a vector."""
         for (raw, limits), part in zip(self.free, vector.split([raw.numel() for raw, _ in self.free]), strict=True):
             value = (part.exp() if _is_positive(limits) else part).view_as(raw)
             raw.copy_(limits.inverse_transform(value.clamp(limits.lower_bound, limits.upper_bound)).nan_to_num())

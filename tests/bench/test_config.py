@@ -43,13 +43,6 @@ def test_a_file_as_people_save_it_means_the_same(tmp_path):
         ("[random]", "[{name: pointwise, options: {beta: []}}]", "from 1 to 100 settings"),
         ("[random]", "[{name: phidro, divergence: wasserstein, radius: schedule}]", "wasserstein has no phi"),
         ("seeds: 2", "seeds: 2\nevaluation: {divergence: cvar}", "give evaluation a radius for cvar"),
-        ("[random]", "[{name: mean, divergence: kl}]", "give method 'mean' a radius for kl"),
-        ("[random]", "[{name: mean, divergence: [chi2, tv]}]", "give method 'mean divergence=tv' a radius"),
-        (
-            "[random]\nradius: 0.001",
-            "[{name: mean, divergence: kl}]\nradius: decay:2\nevaluation: {radius: 0}",
-            "the radius decay:2 is for chi2",
-        ),
         (
             "[ridge]\nmethods: [random]\nradius: 0.001",
             "[{name: ridge, radius: 0.5}]\nmethods: [random]\nradius: 0\nevaluation: {divergence: cvar}",

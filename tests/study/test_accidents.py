@@ -40,6 +40,31 @@ def test_a_level_that_always_fails_is_avoided_among_accidents():
     assert np.mean([choice.failure_risk for choice in choices]) == pytest.approx(0.2, abs=0.07)
 
 
+def test_a_lone_decision_that_always_fails_is_avoided_among_accidents():
+    choices = plates(lambda row: 1 if (row["metal"], row["hours"]) == ("Pd", 4) else 0.25)
+    assert {"metal": "Pd", "hours": 4} not in [choice.parameters for choice in choices]
+
+
+def test_a_decision_that_always_fails_has_no_chance_of_being_best():
+    study = Optimizer({"x": Real(0, 1, step=0.25)}, {"c": Categorical([0, 1])}, "y", radius=0.5)
+    study.tell([{"x": x / 4, "c": c, "y": "failed" if x == 4 else x} for x in range(5) for c in (0, 1)])
+    doomed = study.assess({"x": 1})
+    assert (doomed.probability_best, doomed.failure_risk) == pytest.approx((0, 1), abs=0.3)
+    assert doomed.leaders[1].parameters == {"x": 0.75}
+
+
+def test_a_chosen_cell_that_was_lost_gets_one_more_try():
+    lots = [{"lot": lot} for lot in range(3)]
+    settings = {"radius": 0.5, "reference": lots, "choose_context": True}
+    study = Optimizer({"metal": Categorical(list(YIELDS))}, {"lot": Categorical(range(3))}, "y", **settings)
+    lost = [{"metal": "Pd", "lot": 0}, {"metal": "Ni", "lot": 1}, {"metal": "Fe", "lot": 2}]
+    cells = [{"metal": metal} | lot for metal in YIELDS for lot in lots]
+    study.tell([cell | {"y": "failed" if cell in lost else YIELDS[cell["metal"]] - cell["lot"]} for cell in cells])
+    assert lost[0] in study.ask(6)
+    study.tell(lost[0] | {"y": "failed"})
+    assert lost[0] not in study.ask(6)
+
+
 def test_accidents_do_not_move_a_real_optimum():
     studies = [Optimizer({"x": Real(0, 1)}, {"c": Categorical([0, 1])}, "y", radius=0.5) for _ in range(8)]
     for seed, study in enumerate(studies):

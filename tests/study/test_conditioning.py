@@ -34,7 +34,20 @@ def test_the_reference_follows_a_level_a_number_or_both_and_nothing_else(referen
     assert temperatures(study, day=3) == pytest.approx((16, 113**0.5), abs=1.5)
 
 
-def test_a_level_with_a_single_row_keeps_the_spread_of_all():
+@pytest.mark.parametrize(("n", "reference"), [(1, None), (2, None), (3, None), (20, SlidingWindow(15))])
+def test_a_level_with_few_or_only_old_rows_is_still_told_from_the_others(n, reference):
+    study = Optimizer({"x": Real(0, 1)}, {k: CONTEXTS[k] for k in ("site", "T")}, "y", radius=0.5, reference=reference)
+    study.tell([row | {"x": 0, "y": 1} for row in [*weather(2 * n)[::2], *weather(40)[1::2]]])
+    assert temperatures(study, site="coast")[0] == pytest.approx(6, abs=6)
+
+
+def test_a_number_that_a_long_list_has_once_does_not_leave_one_context():
+    days = [{"sun": i / 100, "T": T} for i, T in enumerate(np.random.default_rng(0).normal(10, 5, 100))]
+    study = Optimizer({"x": Real(0, 1)}, {k: CONTEXTS[k] for k in ("sun", "T")}, "y", radius=0.5, reference=days)
+    assert temperatures(study, sun=0.37) == pytest.approx((10, 5), abs=1)
+
+
+def test_a_level_with_one_ordinary_row_keeps_the_spread_of_all():
     study = Optimizer({"x": Real(0, 1)}, {"operator": Categorical([*"ab"]), "T": Real(0, 30)}, "y", radius=0.5)
     study.tell([{"x": 0, "operator": "ab"[T == 7], "T": T, "y": 1} for T in range(30)])
     assert temperatures(study, operator="b") == pytest.approx(temperatures(study))

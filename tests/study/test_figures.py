@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 from botorch.models import SingleTaskGP
+from botorch.models.transforms import Warp
+from gpytorch.kernels import LinearKernel
 from scipy import stats
 
 import phidro
@@ -127,19 +129,50 @@ def test_the_variants_of_a_model_spread_as_its_exact_posterior_does():
     assert model.likelihood.noise.item() == 1.0
 
 
-def test_a_users_model_is_in_doubt_about_its_own_coefficient():
-    """A constant mean that three like rows have set is known far from them about as a mean of three is."""
-
-    def rigid(inputs, outcomes, d_x):
-        model = SingleTaskGP(inputs, outcomes, outcome_transform=None).requires_grad_(False)
-        model.covar_module.lengthscale, model.likelihood.noise = 0.03, 1e-4
-        model.mean_module.requires_grad_()
-        return model
-
+def test_the_variants_of_a_constant_mean_spread_as_a_mean_of_three_rows_does():
     inputs = torch.tensor([[0.1], [0.5], [0.9]], dtype=torch.float64)
-    drawn = variants(rigid(inputs, inputs - 0.5, 1).eval(), 200, seed=0)
-    constants = [each.mean_module.constant.item() for each in drawn]
-    assert stats.kstest(constants, stats.norm(0, (3 + 1 / 4) ** -0.5).cdf).pvalue > 0.01
+    model = SingleTaskGP(inputs, inputs - 0.5, outcome_transform=None).requires_grad_(False)
+    model.covar_module.lengthscale, model.likelihood.noise = 0.03, 1e-4
+    model.mean_module.requires_grad_()
+    constants = [each.mean_module.constant.item() for each in variants(model.eval(), 200, seed=0)]
+    assert stats.kstest(constants, stats.norm(0, (3 + 1 / 4) ** -0.5).cdf).pvalue > 0.01  # with a prior deviation of 2
+
+
+def with_a_computed_tensor(inputs, outcomes, d_x):
+    model = SingleTaskGP(inputs, outcomes)
+    model.first_lengthscale = 2 * model.covar_module.lengthscale
+    return model
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x, y, d_x: SingleTaskGP(x, y, input_transform=Warp(2, [0], bounds=torch.tensor([[0.0] * 2, [1.0] * 2]))),
+        lambda x, y, d_x: SingleTaskGP(x.float(), y.float()),
+        with_a_computed_tensor,
+    ],
+    ids=["a learned input transform", "float32", "cannot be copied"],
+)
+def test_an_unusual_model_finds_the_peak_and_its_value(model):
+    study = make(method=Method(model=model), reference=LEVELS, radius=0)
+    study.tell(grid_rows(lambda row: math.cos(3 * (row["x"] - 0.6)) + math.sin(99 * row["x"] * (1 + row["c"])) / 50))
+    choice = study.recommend()
+    assert (choice.parameters["x"], choice.value) == pytest.approx((0.6, 1), abs=0.04)
+
+
+def test_a_model_that_knows_the_law_is_trusted_beyond_its_rows():
+    def linear(inputs, outcomes, d_x):
+        return SingleTaskGP(inputs, outcomes, covar_module=LinearKernel())
+
+    study, rng = make(method=Method(model=linear), reference=LEVELS, radius=0), np.random.default_rng(0)
+    study.tell([{"x": x, "c": c, "y": 10 * x + rng.normal(0, 0.05)} for x, c in rng.random((30, 2)) * [0.3, 1]])
+    rows, at = study.history.assign(one=1.0), np.array([1, 0.5, 1])
+    design = rows[["x", "c", "one"]].to_numpy()
+    slopes, [squares], *_ = np.linalg.lstsq(design, rows["y"], rcond=None)
+    margin = stats.t(27).ppf(0.975) * (squares / 27 * at @ np.linalg.solve(design.T @ design, at)) ** 0.5
+    assert study.assess({"x": 1}).interval == pytest.approx(
+        (at @ slopes - margin, at @ slopes + margin), abs=margin / 2
+    )
 
 
 class Spoilt(phidro.acquisition.ContextAcquisition):
@@ -183,7 +216,7 @@ def test_a_score_of_the_contexts_or_a_model_that_returns_nan_is_an_error():
         model.mean_module.constant.data.fill_(math.nan)
 
     nans = Method(context=lambda model, ball, x: ball.weights * math.nan)
-    for method, cause in (nans, "contexts, <lambda>, returned NaN"), (Method(fit=spoil), "predicts NaN"):
+    for method, cause in (nans, "contexts, <lambda>, returned NaN"), (Method(fit=spoil), "hyperparameter is NaN"):
         (study := make(method=method, reference=LEVELS, choose_context=True)).tell(grid_rows()[::3])
         with pytest.raises(ValueError, match=cause):
             study.ask()
