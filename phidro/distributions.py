@@ -10,6 +10,8 @@ from torch import Tensor
 from torch import distributions as dist
 from torch.distributions import Distribution, constraints
 
+_NEGLIGIBLE = -12  # the log-probability of a count
+
 
 def innermost(distribution: Distribution) -> Distribution:
     """Strip every `Independent` wrapper."""
@@ -70,6 +72,20 @@ def finite_support(distribution: Distribution, example: Tensor, limit: int) -> T
         values = base.enumerate_support(expand=False)
         if len(values) <= limit and values[0].numel() == event.numel():
             return values.reshape(-1, *event)
+    return None
+
+
+def likely_counts(distribution: Distribution, example: Tensor, limit: int) -> Tensor | None:
+    """As `finite_support`, for counts with no upper bound: stop where every member of the batch finds them too rare."""
+    base, event = innermost(distribution), distribution.event_shape
+    unbounded = declared_support(distribution) is constraints.nonnegative_integer
+    if not unbounded or base.event_shape or defined_by(base, "mean") is Distribution:
+        return None
+    top = 3 + 3 * base.mean.max().item()
+    while top + 1 <= limit ** (1 / event.numel()):
+        if log_density(base, example.new_tensor(int(top))).max() < _NEGLIGIBLE:
+            return torch.cartesian_prod(*[torch.arange(int(top))] * event.numel()).reshape(-1, *event).to(example)
+        top *= 1.5
     return None
 
 

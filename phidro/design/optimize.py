@@ -11,8 +11,10 @@ from torch.nn.functional import normalize
 
 from phidro.design.estimators.criteria import expected_information_gain
 from phidro.design.estimators.estimate import Estimate, Samples
-from phidro.design.model.likelihood import DesignModel, Likelihood, NoGradientError, already_probed
+from phidro.design.model.likelihood import DesignModel, Likelihood
 from phidro.design.model.prior import Prior
+from phidro.design.model.probes import already_probed
+from phidro.design.model.rescue import NoGradientError
 from phidro.design.model.simulator import Simulator
 from phidro.design.region import Constraints, DesignSpace
 from phidro.seeding import next_seed, seeded
@@ -20,9 +22,24 @@ from phidro.seeding import next_seed, seeded
 _FIRST_STEP, _LAST_STEP = 0.05, 0.0005  # as fractions of the box
 _WORTHWHILE = 1e-3  # a gain, as a share of the criterion
 _SWEEPS = 4
+_RARE_OUTCOMES = 512  # simulated for each replicate, where a few of them carry the gain
+_FAINT = 0.3  # nats; outcomes with a chance under a tenth can hardly teach more
 
-Scorer = Callable[[Tensor, Samples], tuple[Tensor, Tensor]]
-"""Maps k designs for each of r searches, (r, k, d), to scores (r, k) to maximise and whether they are unresolved."""
+
+class Scores(NamedTuple):
+    """Of k designs for each of r searches; all are (r, k)."""
+
+    value: Tensor  # to maximise
+    biased: Tensor  # whether the inner sample is too small to resolve it
+    noisy: Tensor  # whether the outcomes are too few
+
+    def mostly(self, flags: Tensor, best: int) -> bool:
+        """Whether most of the best few designs are flagged, and so cannot be told apart."""
+        return bool(flags.gather(1, self.value.topk(best).indices).double().mean() > 0.5)
+
+
+Scorer = Callable[[Tensor, Samples], Scores]
+"""Scores designs (r, k, d)."""
 
 
 class Criterion(Protocol):
@@ -95,18 +112,27 @@ def optimize_design(
 def scorer(criteria: Sequence[Callable[..., Estimate]]) -> Scorer:
     """Return the scorer of one search for each criterion. The designs of a search share their random numbers."""
 
-    def score(criterion: Callable[..., Estimate], designs: Tensor, sizes: Samples) -> tuple[Tensor, Tensor]:
+    def score(criterion: Callable[..., Estimate], designs: Tensor, sizes: Samples) -> Scores:
         result = criterion(designs, samples=sizes, seed=next_seed())
-        value, gap = (part.reshape(len(designs), -1).sum(-1) for part in (result.value, result.upper - result.lower))
+        parts = result.value, result.upper - result.lower, result.noise
+        value, gap, noise = (part.reshape(len(designs), -1).sum(-1) for part in parts)
         if value.isnan().any():  # it would rank above every number
             raise ValueError(f"The criterion is NaN at design {designs[value.isnan()][0].tolist()}; make it a number.")
-        return value if result.maximize else -value, (gap > value.abs() / 5) & (result.kind == "estimate")
+        biased, noisy = gap > value.abs() / 5, faint(value, noise, sizes) & result.maximize
+        curable = result.kind == "estimate"
+        return Scores(value if result.maximize else -value, biased & curable, noisy & curable)
 
-    def every(designs: Tensor, sizes: Samples) -> tuple[Tensor, Tensor]:
-        scores, loose = zip(*(score(*pair, sizes) for pair in zip(criteria, designs, strict=True)), strict=True)
-        return torch.stack(scores), torch.stack(loose)
+    def every(designs: Tensor, sizes: Samples) -> Scores:
+        scores = (score(*pair, sizes) for pair in zip(criteria, designs, strict=True))
+        return Scores(*map(torch.stack, zip(*scores, strict=True)))
 
     return every
+
+
+def faint(gain: Tensor, noise: Tensor, sizes: Samples) -> Tensor:
+    """Whether rare outcomes may carry much of a gain: a few that were drawn by luck, or some that were not drawn."""
+    unseen = 1 / (4 * sizes.outer * sizes.replicates)
+    return (gain.abs() < _FAINT) & (noise + unseen > gain.abs() / 5)
 
 
 @torch.no_grad()
@@ -117,35 +143,41 @@ def best_designs(
     """Screen, improve the best few, and hold a final: (rows, d). hints (rows, n, d) are screened too."""
     samples, seed = search.samples, next_seed()
 
-    def screen(designs: Tensor) -> tuple[Tensor, Tensor]:
+    def screen(designs: Tensor) -> Scores:
         with seeded(seed):  # so that the scores of all generations can be compared
             return score(designs, samples)
 
     designs = space.spread(search.raw_samples).expand(rows, -1, -1)
     if space.box and hints is not None:
         designs = torch.cat([designs, space.nearest(hints, designs[:, :1])], 1)
-    (scores, loose), kept = screen(designs), min(search.restarts, designs.shape[1])
+    screened, kept = screen(designs), min(search.restarts, designs.shape[1])
     for factor in (1, 4, 4):
-        if loose.gather(1, scores.topk(kept).indices).double().mean() > 0.5:  # too few to tell good designs apart
+        if screened.mostly(screened.biased, kept):
             samples = replace(samples, inner=factor * samples.inner, proposal=True)
-            scores, loose = screen(designs)
+            screened = screen(designs)
+    for outer in samples.outer, _RARE_OUTCOMES:  # a second look is cheap, and often shows that the noise was chance
+        if screened.mostly(screened.noisy, kept):
+            outer = max(outer, samples.outer)
+            samples = Samples(outer, max(samples.inner, 2 * outer), max(samples.replicates, 4), samples.proposal)
+            screened = screen(designs)
+    scores = screened.value
     finalists = _taken(designs, scores.topk(kept).indices)
     if space.box and search.generations:
         for _ in range(search.generations):
             brood = _bred(_taken(designs, scores.argsort(-1, descending=True)), kept, space)
-            designs, scores = torch.cat([designs, brood], 1), torch.cat([scores, screen(brood)[0]], 1)
+            designs, scores = torch.cat([designs, brood], 1), torch.cat([scores, screen(brood).value], 1)
         bred = _taken(designs, scores.topk(kept).indices)  # these are much alike, so an ascent gets only the best
         finalists = torch.cat([bred[:, :1], finalists[:, : kept - 1]], 1) if search.steps else bred
     final = replace(samples, replicates=search.final_replicates)
     if not (space.box and search.steps):
-        return _taken(finalists, score(finalists, final)[0].argmax(-1, keepdim=True))[:, 0]
+        return _taken(finalists, score(finalists, final).value.argmax(-1, keepdim=True))[:, 0]
     for turn in range(search.rounds):
-        passed = _improve(lambda designs: score(designs, samples)[0], finalists, space, search.steps * 2**turn)
+        passed = _improve(lambda designs: score(designs, samples).value, finalists, space, search.steps * 2**turn)
         halfway, improved = (torch.cat([part, finalists[:, :1]], 1) for part in passed)
-        best = score(improved, final)[0].topk(max(finalists.shape[1] // 2, min(finalists.shape[1], 2))).indices
+        best = score(improved, final).value.topk(max(finalists.shape[1] // 2, min(finalists.shape[1], 2))).indices
         finalists = _taken(improved, best)
         if turn + 1 < search.rounds:
-            before, after = score(torch.cat([_taken(halfway, best[:, :1]), finalists[:, :1]], 1), final)[0].T
+            before, after = score(torch.cat([_taken(halfway, best[:, :1]), finalists[:, :1]], 1), final).value.T
             if not (after - before > _WORTHWHILE * after.abs()).any():
                 break
     return finalists[:, 0]
@@ -172,7 +204,7 @@ def best_plans(score: Scorer, space: DesignSpace, search: Search, hints: Tensor,
         for place in range(length):
             variants = plans[:, None].repeat(1, 1 + len(space.points), 1, 1)
             variants[:, 1:, place] = space.points
-            plans = variants[torch.arange(rows), score(variants.flatten(2), final)[0].argmax(-1)]
+            plans = variants[torch.arange(rows), score(variants.flatten(2), final).value.argmax(-1)]
         if torch.equal(plans, before):
             break
     return plans

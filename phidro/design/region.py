@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from phidro.design.model.likelihood import DesignModel
+from phidro.design.model.probes import probe
 from phidro.design.model.quasi_random import sobol
 from phidro.seeding import seeded
 
@@ -51,7 +52,7 @@ class DesignSpace:
         else:
             raise ValueError("Give either bounds (2, d) or candidates (n, d).")
         with seeded(0):
-            model.refuse_randomness(space.spread(32))
+            probe(model, space.spread(32))
         return space
 
     def repeated(self, length: int) -> Self:

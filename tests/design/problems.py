@@ -9,7 +9,6 @@ import torch
 from scipy.optimize import brentq
 from torch.distributions import (
     Bernoulli,
-    Beta,
     Binomial,
     Dirichlet,
     Distribution,
@@ -112,7 +111,7 @@ def baskets(theta, design):
         (
             sum(share * (rho * good).exp() for share, good in zip(shares, goods.unbind(-1), strict=True)).log() / rho
         ).exp()
-        for goods in design.clamp(min=1e-100).log().split(3, -1)
+        for goods in design.clamp(min=1e-6).log().split(3, -1)
     )
     utility, distance = log_utility.exp(), (design[..., :3] - design[..., 3:]).norm(dim=-1)
     return Censored(Normal(utility * (first - second), 0.005 * utility * (1 + distance)), -stop, stop)
@@ -143,7 +142,7 @@ PROBLEMS = {
 TASKS = {
     "location": (*PROBLEMS["location_finding_1"], tensor([[-4, -4], [4, 4]]), 30),
     "ces": (
-        [Beta(tensor(1), tensor(1)), Dirichlet(tensor([1, 1, 1])), Normal(tensor(1), 3)],
+        [Uniform(tensor(0.01), 1), Dirichlet(tensor([1, 1, 1])), Normal(tensor(1), 3)],
         baskets,
         tensor([[0] * 6, [100] * 6]),
         10,

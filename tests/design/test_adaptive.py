@@ -5,10 +5,22 @@ from unittest.mock import Mock
 import pytest
 import torch
 from scipy import stats
-from torch.distributions import Bernoulli, Beta, Binomial, Categorical, Independent, Normal, Uniform
+from torch.distributions import (
+    Bernoulli,
+    Beta,
+    Binomial,
+    Categorical,
+    Exponential,
+    Geometric,
+    Independent,
+    Normal,
+    Poisson,
+    Uniform,
+)
 
 from phidro.design import (
     AdaptiveDesign,
+    Censored,
     GreedyPolicy,
     Particles,
     UnresolvedWarning,
@@ -58,6 +70,30 @@ def test_both_modes_keep_their_share():
     for _ in range(5):
         experiment.tell([0], 1.0)
     assert (1 + experiment.posterior.mean.item()) / 2 == pytest.approx(1 / (1 + math.exp(-1)), abs=0.04)
+
+
+def size_or_value(theta, design):
+    return Normal(theta[..., 0].abs().lerp(theta[..., 0], design[..., 0]), design[..., 1])
+
+
+def test_a_mode_that_held_no_particle_is_found_when_an_outcome_calls_for_it():
+    experiment = AdaptiveDesign(standard_normal(1), size_or_value, candidates=[[0, 1.0]], particles=256)
+    experiment.tell([1, 0.3], 1.0)
+    experiment.tell([0, 1e-3], 1.0)
+    assert experiment.posterior.atoms.min() > 0  # the odds on -1 are e^-22
+    experiment.tell([1, 0.01], -1.0)
+    assert experiment.posterior.mean.item() == pytest.approx(-1, abs=3e-4)
+    assert experiment.posterior.variance.item() == pytest.approx(1e-6, rel=0.3)
+
+
+def test_outcomes_that_contradict_each_other_get_their_posterior_and_one_round_of_new_starts(monkeypatch):
+    experiment = AdaptiveDesign(standard_normal(1), linear, candidates=[[1.0]], particles=256)
+    experiment.tell([10], [8.0])
+    experiment.tell([10], [-8.0])
+    monkeypatch.setattr("phidro.design.sequential.smc._RESTARTS", [None])  # which would fail
+    experiment.tell([10], [0.0])
+    assert experiment.posterior.mean.item() == pytest.approx(0, abs=0.02)
+    assert experiment.posterior.variance.item() == pytest.approx(1 / 301, rel=0.3)
 
 
 def test_an_outcome_that_rules_out_nearly_every_particle_leaves_a_full_posterior():
@@ -114,6 +150,33 @@ def test_a_greedy_design_depends_on_the_history_alone():
     used([([1.0], [5]), ([2.0], [30]), ([2.0], [31])])
     assert torch.equal(fresh(history), used(history))
     assert fresh([([1.0], [48])]) < 1 < 5 < fresh([([1.0], [5])])  # fast deaths call for an early look
+
+
+COUNTS, TIMES = torch.arange(200).double(), torch.cat([(torch.arange(200).double() + 0.5) / 200, tensor([1])])
+
+
+@pytest.mark.parametrize(
+    ("family", "usual", "outcomes", "widths"),
+    [
+        (Poisson, 0, COUNTS, 1),
+        (lambda rate: Geometric(1 / (1 + rate)), 0, COUNTS, 1),
+        (lambda rate: Bernoulli(rate / (1 + rate)), 0, COUNTS[:2], 1),
+        (lambda rate: Censored(Exponential(rate), high=1), 1, TIMES, (TIMES == 1) + (TIMES < 1) / 200),
+    ],
+)
+def test_greedy_designs_heed_the_rare_outcomes_that_carry_the_information(family, usual, outcomes, widths):
+    def likelihood(theta, design):  # about one outcome in a hundred is an event, whatever the design
+        return family(0.01 * (design * theta - design**2 / 2)[..., 0].exp())
+
+    def exact(design):
+        mass = likelihood(theta, design).log_prob(outcomes[:, None]).exp() + 1e-300
+        return ((mass * (mass / (mass @ weights)[:, None]).log()) @ weights * widths).sum()
+
+    theta = torch.linspace(-6, 6, 241).double()[:, None]
+    weights, best = (-theta[:, 0].square() / 2).softmax(0), tensor([2.25])
+    for seed in range(4):
+        policy = GreedyPolicy(standard_normal(1), likelihood, [[0], [4]], seed=seed)
+        assert exact(policy([([0], usual)])) > 0.9 * exact(best)
 
 
 def test_telling_an_outcome_does_not_check_the_earlier_ones_again(monkeypatch):

@@ -9,6 +9,7 @@ from torch.distributions import (
     Independent,
     Multinomial,
     Normal,
+    Poisson,
     TransformedDistribution,
     Uniform,
 )
@@ -22,6 +23,7 @@ FAMILIES = {
     "normal": lambda x: Independent(Normal(1e6 + x, x.exp()), 1),
     "binomial": lambda x: Independent(Binomial(tensor([3, 10, 200]), logits=4 * x), 1),
     "bernoulli": lambda x: Bernoulli(probs=x[..., 0].sigmoid()),
+    "poisson": lambda x: Independent(Poisson((3 * x).exp()), 1),
     "multinomial": lambda x: Multinomial(7, logits=x),
 }
 

@@ -132,6 +132,17 @@ def test_a_simulator_gives_a_close_lower_bound_that_is_labelled(problem, design)
     assert known.value - 0.1 < bound.value < known.value + 3 * bound.stderr
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_networks_work_with_either_prior_when_the_default_dtype_is_float64(dtype, monkeypatch):
+    monkeypatch.setattr("phidro.design.estimators.variational._STEPS", 100)
+    torch.set_default_dtype(torch.float64)
+    try:
+        bound = expected_information_gain(Normal(torch.zeros(2, dtype=dtype), 1), hidden(direction), [0.0])
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert bound.value.item() == pytest.approx(math.log(5) / 2, abs=0.05)
+
+
 def test_a_random_effect_in_numpy_and_a_posterior_with_two_modes():
     def sample(theta, design):
         noise = np.random.default_rng(int(torch.randint(2**31, ()))).normal(size=(2, len(theta)))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from phidro.design.estimators.nested import Trials, outcome_form
 from phidro.design.model.likelihood import DesignModel, fitting
+from phidro.design.model.probes import probe
 from phidro.design.model.quasi_random import shifted, sobol_net
 from phidro.design.model.rescue import NoGradientError
 from phidro.gradients import KnownSlopes
@@ -202,7 +203,7 @@ def estimate(
     if not tolerance > 0:
         raise ValueError(f"tolerance is {tolerance}; give a positive standard error to aim for.")
     design = model.as_design(design)
-    model.refuse_randomness(design.reshape(-1, design.shape[-1]))
+    probe(model, design.reshape(-1, design.shape[-1]))
 
     def refine(designs: Tensor, sizes: Samples) -> dict[str, Tensor]:
         model.work = 0

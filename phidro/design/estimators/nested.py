@@ -15,7 +15,7 @@ from torch.distributions import constraints
 
 from phidro.design.estimators.importance import Posteriors, narrow_posteriors, weigh
 from phidro.design.model.likelihood import DesignModel
-from phidro.distributions import declared_support, finite_support
+from phidro.distributions import declared_support, finite_support, likely_counts
 
 _MAX_SOBOL_OUTCOME = 64  # Sobol points gain nothing in more dimensions
 
@@ -31,7 +31,7 @@ class Trials(NamedTuple):
     pilot: Tensor | None  # (c, m, p), a third sample that guides proposals; None turns them off
     log_weights: Tensor  # (m,) or (c, m)
     example: Tensor | None = None  # some outcomes, unless they are known to be continuous
-    importance: Tensor | float = 1.0  # (c, n), if `truth` was not drawn from the prior itself
+    importance: Tensor | float = 1.0  # (c, n) or (c, k), if the outcomes that are weighed are not equally likely
     ranks: Tensor | None = None  # (c, k), if outcomes are numbers and only these, by size, are to be weighed
 
 
@@ -50,7 +50,9 @@ def listed_outcomes(model: DesignModel, trials: Trials) -> Tensor | None:
         distribution = model.outcomes(trials.own[:, :1], trials.design[:, None])
         if declared_support(distribution) is not constraints.boolean:  # it may differ between parameters
             distribution = model.outcomes(trials.own, trials.design[:, None])
-    y = finite_support(distribution, trials.example, limit=min(16 * trials.truth.shape[1], 4096))
+        y = finite_support(distribution, trials.example, limit=min(16 * trials.truth.shape[1], 4096))
+        if y is None:  # a sample would miss the rare counts, which may carry all of the information
+            y = likely_counts(distribution, trials.example, limit=min(trials.truth.shape[1] // 4, 256))
     return None if y is None else y.expand(len(trials.design), *y.shape)
 
 

@@ -96,10 +96,10 @@ class Critic:
     def _of_seen(self, seen: Tensor) -> Tensor:
         x, k = _standard(seen, *self.scales[1]), self.k
         mean, root, code = self.network["seen"](x).split([k, k * k, _CODE], -1)
-        root = root.view(-1, k, k)
-        root = (torch.eye(k, device=x.device) + root.tril(-1)) * root.diagonal(0, 1, 2).clamp(max=7).exp()[:, None]
+        root, eye = root.view(-1, k, k), torch.eye(k, device=x.device, dtype=x.dtype)
+        root = (eye + root.tril(-1)) * root.diagonal(0, 1, 2).clamp(max=7).exp()[:, None]
         precision, mean = root @ root.mT, mean + self.network["straight"](x)
-        curvature = (torch.eye(k, device=x.device) - precision) / 2
+        curvature = (eye - precision) / 2
         return torch.cat([(precision @ mean[..., None])[..., 0], curvature.flatten(1), code], -1)
 
     def _of_values(self, values: Tensor) -> Tensor:

@@ -58,6 +58,14 @@ def log_density_table(distribution: Distribution) -> Callable[[Tensor], Tensor] 
             factorials = (y + 1).lgamma() + (failures.clamp(min=0) + 1).lgamma()
             return [y, factorials.where(failures >= 0, _LARGEST_TERM).sum(-1, keepdim=True)]
 
+    elif type(base) is dist.Poisson:
+        rate = columns(base.rate)
+        constant = -rate.sum(-1, keepdim=True)
+        natural = torch.cat([rate.log(), -torch.ones_like(constant), constant], -1)
+
+        def statistics(y: Tensor) -> list[Tensor]:
+            return [y, (y + 1).lgamma().sum(-1, keepdim=True)]
+
     elif type(base) is dist.Multinomial and base is distribution:
         constant = base.logits.new_zeros(c, m, 1, dtype=torch.float64)
         natural = torch.cat([columns(base.logits).clamp(min=-_LARGEST_TERM), constant + 1, constant], -1)

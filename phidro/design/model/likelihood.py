@@ -2,8 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Self
 
 import torch
@@ -14,31 +12,16 @@ from phidro.design.model.densities import log_density_table
 from phidro.design.model.marginals import as_vector_prior
 from phidro.design.model.prior import Prior
 from phidro.design.model.rescue import ERRORS, NoGradientError, Survivors, rescued
-from phidro.design.model.simulator import Simulator
 from phidro.distributions import declared_support, from_uniform, log_density
 from phidro.memory import block_entries
-from phidro.seeding import seeded
 
 Likelihood = Callable[[Tensor, Tensor], Distribution]
 """Maps theta (..., p) and design (..., d) to the distribution of the outcome, with the broadcast batch shape."""
-
-_PROBES = 128
-_SEARCHING = ContextVar("searching", default=False)
 
 
 def fitting(width: int, like: Tensor) -> int:
     """Return how many rows of some width one working array holds, on the device of a tensor."""
     return max(1, block_entries(like.device) // 2 // width)
-
-
-@contextmanager
-def already_probed() -> Iterator[None]:
-    """Skip `refuse_randomness` in the many small estimates of a search, whose whole space has been probed."""
-    token = _SEARCHING.set(True)
-    try:
-        yield
-    finally:
-        _SEARCHING.reset(token)
 
 
 class DesignModel:
@@ -93,35 +76,6 @@ class DesignModel:
             f"design {tuple(design.shape)} call for {tuple(batch)}. Index them as theta[..., i] and design[..., j], "
             "reduce with dim=-1, and wrap a vector of observations in Independent(..., 1)."
         )
-
-    @torch.no_grad()
-    def refuse_randomness(self, designs: Tensor) -> None:
-        """Raise an error unless equal arguments give equal densities, within one call and from one call to the next.
-
-        Every estimator takes the likelihood for a function, and would count its hidden draws as something learnt.
-        designs: (n, d), of which some are tried. Torch's random state is left as it was.
-        """
-        if _SEARCHING.get() or isinstance(self.likelihood, Simulator):
-            return
-        designs = designs[torch.linspace(0, len(designs) - 1, _PROBES).round().long()].repeat(2, 1, 1)
-        with seeded(0):
-            theta = self.prior.sample(_PROBES)
-            first, second = self.outcomes(theta, designs), self.outcomes(theta, designs)
-            try:
-                y = first.sample()[0]
-            except RuntimeError:  # its parameters are invalid, which the estimators explain
-                return
-            eps = torch.finfo(torch.result_type(y, 1.0)).eps
-            nudged = y.where(y == y.round(), y * (1 + 32 * eps)) if y.is_floating_point() else y
-            one, other = log_density(first, y), log_density(second, y)
-            # Sums may round differently each time, which a sharp density magnifies as it does the nudge.
-            rounding = (log_density(first, nudged) - one).abs().nan_to_num(0.0, 0.0) + max(1e-3, eps**0.25)
-        if ((one - other).abs() > rounding).any() or ((one - one.flip(0)).abs() > rounding).any():
-            raise ValueError(
-                "The likelihood draws random numbers: the same theta and design gave different densities. Put the "
-                "random effect among the parameters theta and name the others with target=, or return the marginal "
-                "distribution of the outcome, such as a MixtureSameFamily or a Normal with the variances added."
-            )
 
     def log_likelihood(self, y: Tensor, theta: Tensor, design: Tensor) -> Tensor:
         """Return ln p(y | theta, design) in float64; the three broadcast."""

@@ -13,6 +13,7 @@ from phidro.design.estimators.mixture import mixture_of_sample
 from phidro.design.estimators.targets import Grid, Target, as_function, prior_values
 from phidro.design.model.likelihood import DesignModel, Likelihood, fitting
 from phidro.design.model.prior import Prior, VectorPrior
+from phidro.design.model.probes import probe
 from phidro.design.model.quasi_random import sobol
 from phidro.design.sequential.rollouts import (
     History,
@@ -97,15 +98,15 @@ def played(model: DesignModel, policy: Policy, truths: Tensor, steps: int) -> li
     for its in truths.split(policy.most_rollouts if plays_batches(policy) else 1):
         batch = roll_out(model, policy.start(len(its)) if plays_batches(policy) else alone(policy), its, steps)
         if not histories:  # before the rest is paid for
-            _refuse_randomness(model, [select(batch, 0)])
+            _probe(model, [select(batch, 0)])
         histories += [select(batch, row) for row in range(len(its))]
-    _refuse_randomness(model, histories)
+    _probe(model, histories)
     return histories
 
 
-def _refuse_randomness(model: DesignModel, histories: list[History]) -> None:
+def _probe(model: DesignModel, histories: list[History]) -> None:
     designs = [design for history in histories for design, _ in history]
-    model.refuse_randomness(torch.stack([design for design in designs if design.shape == designs[0].shape]))
+    probe(model, torch.stack([design for design in designs if design.shape == designs[0].shape]))
 
 
 def _ever_closer(

@@ -15,7 +15,7 @@ from phidro.design.estimators.nested import Trials, outcome_form
 from phidro.design.model.likelihood import DesignModel, Likelihood
 from phidro.design.model.prior import Particles, Prior
 from phidro.design.model.quasi_random import shifted, sobol_net
-from phidro.design.optimize import Criterion, Scorer, Search, best_designs, best_plans, scorer
+from phidro.design.optimize import Criterion, Scorer, Scores, Search, best_designs, best_plans, faint, scorer
 from phidro.design.region import Constraints, DesignSpace
 from phidro.design.sequential.rollouts import BatchPolicy, History, Observation, Policy, select
 from phidro.design.sequential.smc import ParticlePosterior
@@ -23,6 +23,7 @@ from phidro.seeding import next_seed, seeded
 
 _PLANNING = Search(32, restarts=3, steps=20, samples=Samples(64, 128, 2), final_replicates=16, rounds=1, generations=6)
 _ENTRIES = 2**23  # of all the particles in a batch
+_MOST_SIMULATED = 4096  # outcomes that quantiles stand for
 _HINTS = 16  # the latest designs join each search, since the best one tends to move little
 
 
@@ -182,7 +183,7 @@ class LookaheadPolicy(GreedyPolicy):
         hints = torch.stack([super()._next(belief), *(design for design, _ in belief.history[-_HINTS:])], 1)
         plans = best_plans(self._scorer(belief, together), self._space, self._planning, hints, length)
         final = replace(self._planning.samples, replicates=self._planning.final_replicates)
-        scores, _ = self._scorer(belief, self._model.likelihood)(plans, final)
+        scores = self._scorer(belief, self._model.likelihood)(plans, final).value
         return plans.take_along_dim(scores.argmax(-1)[:, None, None], 1)[:, 0]
 
 
@@ -192,31 +193,40 @@ def _quick(d: int, inner: int) -> Search:
     return Search(raw_samples=16, restarts=3, samples=Samples(32, inner, 2), final_replicates=8, rounds=1, **effort)
 
 
-def _gains(model: DesignModel, belief: ParticlePosterior, designs: Tensor, sizes: Samples) -> tuple[Tensor, Tensor]:
+def _gains(model: DesignModel, belief: ParticlePosterior, designs: Tensor, sizes: Samples) -> Scores:
     """Score designs (r, k, d) by the contrastive bound, each row under its own posterior.
 
-    Where the outcome is one number, every particle simulates one, and a few quantiles of these stand for them all.
+    Where the outcome is one number, many are simulated, and a few quantiles of these stand for them all.
     """
     (r, k, _), n, copies = designs.shape, belief.theta.shape[1], sizes.replicates
     width, example = outcome_form(model, designs[0])
     inner = min(sizes.inner, max(n, sizes.outer))
-    uniform = shifted(sobol_net(inner, 1 + width), copies).to(designs.device)
-    picks = belief.pick(uniform[..., 0].flatten()).unflatten(1, (copies, inner))
+    # Simulating is far cheaper than weighing, so a search that asks for more outcomes gets many more.
+    outer = max(inner, min(sizes.outer**2 // 16, _MOST_SIMULATED)) if width == 1 else sizes.outer
+    uniform = shifted(sobol_net(max(inner, outer), 1 + width), copies).to(designs.device)
+    picks = belief.pick(uniform[..., 0].flatten()).unflatten(1, (copies, -1))
     exact, flat = n <= inner and not belief.sampled, designs.flatten(0, 1)
-    outer, ranks = sizes.outer, None
-    if width == 1:
-        few = max(outer // 4, min(outer, 8))
-        places = (torch.arange(few * copies, device=designs.device) + 0.5) / (few * copies)
-        outer, ranks = inner, (places * inner).long().view(few, copies).T
+    ranks, weights = _quantiles(outer, min(sizes.outer, max(sizes.outer // 4, 8), 64), copies, designs.device)
 
     def trials(index: Tensor) -> Trials:
         copy, design = index // (r * k), index % (r * k)
         drawn = picks[design // k, copy]
-        own = belief.theta[design // k] if exact else drawn
+        own = belief.theta[design // k] if exact else drawn[:, :inner]
         log_weights = belief.log_weights[design // k] if exact else uniform.new_full((inner,), -math.log(inner))
-        noise, its = uniform[copy, :outer, 1:] if width else None, None if ranks is None else ranks[copy]
-        return Trials(flat[design], drawn[:, :outer], noise, own, own, None, log_weights, example, ranks=its)
+        noise = uniform[copy, :outer, 1:] if width else None
+        every = Trials(flat[design], drawn[:, :outer], noise, own, own, None, log_weights, example)
+        return every._replace(ranks=ranks[copy], importance=weights[copy]) if width == 1 else every
 
-    count, size = copies * r * k, inner * max(width, 4)
-    gains = over_trials(information_bound, model, trials, count, size, designs).value.view(copies, r, k).mean(0)
-    return gains, (gains > math.log(inner) - 2) & (inner < n)
+    count, size = copies * r * k, picks.shape[2] * max(width, 4)
+    gains = over_trials(information_bound, model, trials, count, size, designs).value.view(copies, r, k)
+    gain = gains.mean(0)
+    return Scores(gain, (gain > math.log(inner) - 2) & (inner < n), faint(gain, gains.std(0) / copies**0.5, sizes))
+
+
+def _quantiles(n: int, few: int, copies: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return a few ranks (copies, few) among n outcomes, and their weights, whose mean is 1.
+
+    They crowd towards both ends, where the rare outcomes are, and reach the least and the greatest.
+    """
+    angles = (torch.arange(few * copies, device=device).double() + 0.5).view(few, copies).T * math.pi / (few * copies)
+    return (n * (1 - angles.cos()) / 2).long(), angles.sin() / angles.sin().mean()

@@ -3,6 +3,7 @@
 Axes: r histories, n particles of each, p entries of one.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -16,6 +17,9 @@ from phidro.design.sequential.rollouts import History, Observation, log_likeliho
 
 _MAX_STAGES = 200  # each moves the posterior by about one standard deviation
 _MAX_SEARCHES = 64
+_RESTARTS = (256, 512, 1024, 2048)  # particles of each new start
+_IMPOSSIBLE = -1e300  # a log-likelihood that every stage rules out, but that can be multiplied
+_CHECKED = 32  # particles that replicate a history
 
 
 class ImpossibleOutcomeError(ValueError):
@@ -30,15 +34,17 @@ class ParticlePosterior:
     history: History
     theta: Tensor  # (r, n, p), in order of the first parameter, which evenly spread picks then cover evenly
     log_weights: Tensor  # (r, n), normalised
+    tolerated: Tensor  # (r,), a misfit that new starts could not cure, and that therefore lies in the data
 
     @classmethod
     def from_prior(cls, model: DesignModel, particles: int, device: torch.device, copies: int = 1) -> Self:
+        tolerated = torch.zeros(copies, dtype=torch.float64, device=device)
         if (finite := model.prior.finite) is not None:
             order = finite.atoms[:, 0].argsort()
             theta, log_weights = finite.atoms[order].to(device), finite.weights[order].log().to(device)
-            return cls(model, (), theta.expand(copies, -1, -1), log_weights.expand(copies, -1))
+            return cls(model, (), theta.expand(copies, -1, -1), log_weights.expand(copies, -1), tolerated)
         theta = _in_order(model.prior.draw(sobol(copies, particles, model.prior.size)).to(device))
-        return cls(model, (), theta, theta.new_zeros(copies, particles, dtype=torch.float64).log_softmax(-1))
+        return cls(model, (), theta, tolerated.new_zeros(copies, particles).log_softmax(-1), tolerated)
 
     @property
     def sampled(self) -> bool:
@@ -49,7 +55,8 @@ class ParticlePosterior:
         return Particles(self.theta[row], self.log_weights[row].exp(), self.sampled)
 
     def select(self, rows: Tensor) -> Self:
-        return type(self)(self.model, select(self.history, rows), self.theta[rows], self.log_weights[rows])
+        parts = self.theta[rows], self.log_weights[rows], self.tolerated[rows]
+        return type(self)(self.model, select(self.history, rows), *parts)
 
     def pick(self, uniform: Tensor) -> Tensor:
         """Map uniform numbers (m,) or (r, m) to particles (r, m, p) through the cumulative weights."""
@@ -62,41 +69,54 @@ class ParticlePosterior:
         An outcome far from all the particles is refused as a mistake. A simulated one is none, so they do their best.
         """
         fit = log_likelihoods(self.model, (observation,), self.theta)[0]
-        theta, log_weights = self.theta, self.log_weights + fit
-        if self.model.prior.finite is None:
-            [spent] = (~(_effective_size(log_weights) >= theta.shape[1] / 2)).nonzero(as_tuple=True)
-            theta = theta.clone()
-            for rows in spent.split(fitting(theta[0].numel(), theta)) if len(spent) else ():
-                [its] = select((observation,), rows)
-                theta[rows] = _in_order(self.select(rows)._tempered(its, fit[rows], simulated))
-            log_weights[spent] = 0
-        _check_possible(log_weights, observation)
-        history = (*self.history, observation)
-        return replace(self, history=history, theta=theta, log_weights=log_weights.log_softmax(-1))
+        theta, log_weights, history = self.theta, self.log_weights + fit, (*self.history, observation)
+        if self.model.prior.finite is not None:
+            _check_possible(log_weights, observation)
+            return replace(self, history=history, log_weights=log_weights.log_softmax(-1))
+        [spent] = (~(_effective_size(log_weights) >= theta.shape[1] / 2)).nonzero(as_tuple=True)
+        theta, arrived = theta.clone(), torch.ones_like(self.tolerated, dtype=torch.bool)
+        for rows in spent.split(fitting(theta[0].numel(), theta)) if len(spent) else ():
+            [its] = select((observation,), rows)
+            theta[rows], arrived[rows] = self.select(rows)._tempered(its, fit[rows])
+        log_weights[spent] = 0
+        after = type(self)(self.model, history, theta, log_weights.log_softmax(-1), self.tolerated.clone())
+        if self.history:
+            after._recover(arrived)
+        if not (simulated or arrived.all()):
+            reason = "is all but impossible: it lies hundreds of standard deviations from the model"
+            raise _impossible(observation, int(arrived.int().argmin()), reason)
+        return after
 
-    def _tempered(self, observation: Observation, fit: Tensor, simulated: bool) -> Tensor:
-        """Bring the observation in by stages, each as large as leaves half of the particles effective."""
-        theta, log_weights, history = self.theta.clone(), self.log_weights.clone(), (*self.history, observation)
+    def _tempered(self, observation: Observation, fit: Tensor) -> tuple[Tensor, Tensor]:
+        theta, log_weights = self.theta.clone(), self.log_weights.clone()
         [rows] = (fit.isfinite().sum(-1) < theta.shape[1] / 8).nonzero(as_tuple=True)
         for row in rows[:, None]:
             theta[row], log_weights[row] = self.select(row)._search(*select((observation,), row)), 0
-            fit[row] = log_likelihoods(self.model, select((observation,), row), theta[row])[0]
-        rows, remaining = torch.arange(len(theta), device=fit.device), torch.ones_like(fit[:, :1])
-        for _ in range(_MAX_STAGES):
-            share = _largest_share(log_weights, fit, remaining)
-            guides, remaining = theta[rows], remaining - share
-            chosen = _resampled(guides, log_weights + share * fit, guides.shape[1])
-            power = (1 - remaining).clamp(min=share)
-            theta[rows] = _move(self.model, chosen, guides, select(history, rows), power)
-            rows, remaining = rows[remaining[:, 0] > 0], remaining[remaining[:, 0] > 0]
+        return _temper(self.model, theta, log_weights, (*self.history, observation), 1)
+
+    def _recover(self, arrived: Tensor) -> None:
+        """Start again from the prior, in place, where the particles do not explain the history.
+
+        A region can be too improbable to hold a particle, and then be the only one that fits an outcome. Moves cannot
+        reach it, and end in the least bad place nearby. Bringing in all outcomes together has no such memory.
+        """
+        model, n = self.model, self.theta.shape[1]
+        misfit, height = _check_fit(model, self.history, self.theta, self.log_weights)
+        [rows] = (misfit > 2 * self.tolerated).nonzero(as_tuple=True)
+        for size in _RESTARTS:
             if not len(rows):
-                return theta
-            fit = log_likelihoods(self.model, select((observation,), rows), theta[rows])[0]
-            log_weights = torch.zeros_like(fit)
-        if simulated:
-            return theta
-        reason = "is all but impossible: it lies hundreds of standard deviations from the model"
-        raise _impossible(observation, int(rows[0]), reason)
+                return
+            history, start = select(self.history, rows), self.from_prior(model, size, rows.device, len(rows))
+            theta, reached = _temper(model, start.theta, start.log_weights, history, len(history))
+            new_misfit, new_height = _check_fit(model, history, theta, start.log_weights)
+            if (better := reached & (new_height > height[rows] + 3)).any():
+                won, theta = rows[better], theta[better]
+                copies = _resampled(theta, start.log_weights[better], n)
+                self.theta[won] = _in_order(_move(model, copies, copies, select(history, better), 1.0, 1))
+                self.log_weights[won], arrived[won] = -math.log(n), True
+                misfit[won], height[won] = new_misfit[better], new_height[better]
+            rows = rows[misfit[rows] > 2 * self.tolerated[rows]]
+        self.tolerated[rows] = misfit[rows]
 
     def _search(self, observation: Observation) -> Tensor:
         """Return possible particles for one history, when most are ruled out altogether, which no tempering softens."""
@@ -105,7 +125,7 @@ class ParticlePosterior:
         fits = [log_likelihoods(model, (observation,), theta)[0]]
         while len(pool) < _MAX_SEARCHES and torch.cat(fits).isfinite().sum() < n / 8:
             if self.history:
-                pool.append(_move(model, pool[-1], theta, self.history, fits[0].new_ones(1, 1)))
+                pool.append(_move(model, pool[-1], theta, self.history, 1.0, 1))
             else:
                 pool.append(model.prior.sample(1, n).to(theta))
             fits.append(log_likelihoods(model, (observation,), pool[-1])[0])
@@ -113,18 +133,59 @@ class ParticlePosterior:
         return _resampled(torch.cat(pool, 1), fit.isfinite().double().log(), n)
 
 
-def _move(model: DesignModel, theta: Tensor, guides: Tensor, history: History, power: Tensor) -> Tensor:
-    """Take Metropolis steps that keep the posteriors, with the last likelihood raised to `power` (r, 1).
+def _temper(
+    model: DesignModel, theta: Tensor, log_weights: Tensor, history: History, new: int
+) -> tuple[Tensor, Tensor]:
+    """Bring in the last few observations by stages, each as large as leaves half of the particles effective.
+
+    Return equally weighted particles, and whether the stages were enough (r,).
+    """
+    theta, rows = theta.clone(), torch.arange(len(theta), device=theta.device)
+    remaining = torch.ones_like(log_weights[:, :1])
+    for _ in range(_MAX_STAGES):
+        its, guides = select(history, rows), theta[rows]
+        fit = log_likelihoods(model, its[-new:], guides).sum(0).clamp(min=_IMPOSSIBLE)
+        share = _largest_share(log_weights, fit, remaining)
+        remaining = remaining - share
+        chosen = _resampled(guides, log_weights + share * fit, guides.shape[1])
+        theta[rows] = _move(model, chosen, guides, its, (1 - remaining).clamp(min=share), new)
+        going = remaining[:, 0] > 0
+        rows, remaining, log_weights = rows[going], remaining[going], torch.zeros_like(fit[going])
+        if not len(rows):
+            break
+    arrived = torch.ones(len(theta), dtype=torch.bool, device=theta.device)
+    arrived[rows] = False
+    return _in_order(theta), arrived
+
+
+def _check_fit(model: DesignModel, history: History, theta: Tensor, log_weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the misfit of particles to the histories, and their mean log-density under the posterior. Both are (r,).
+
+    The misfit is how many nats the real outcomes are less likely than chance allows for ones that the particles make.
+    """
+    theta = _resampled(theta, log_weights, _CHECKED)
+    designs = torch.stack([design for design, _ in history]).unsqueeze(2)
+    real, replicated = log_likelihoods(model, history, theta).sum(0), model.simulate(theta[None], designs)[1].sum(0)
+    log_prior = model.prior.constrain(model.prior.unconstrain(theta))[1] if model.prior.continuous else 0
+    shortfall = replicated - real
+    return shortfall.mean(-1) - 3 * shortfall.std(-1) - 5, (real + log_prior).mean(-1)
+
+
+def _move(
+    model: DesignModel, theta: Tensor, guides: Tensor, history: History, power: Tensor | float, new: int
+) -> Tensor:
+    """Take Metropolis steps that keep the posteriors, with the last `new` likelihoods raised to `power` (r, 1).
 
     Steps follow differences between guides, at many scales: these fit a ridge, and jump between modes.
     Without a prior density, the proposal is the prior itself.
     """
 
     def log_likelihood(theta: Tensor, rows: Tensor) -> Tensor:
-        terms = log_likelihoods(model, history if len(rows) == len(power) else select(history, rows), theta)
-        return terms[:-1].sum(0) + power[rows] * terms[-1]
+        terms = log_likelihoods(model, history if len(rows) == r else select(history, rows), theta)
+        return terms[:-new].sum(0) + powers[rows] * terms[-new:].sum(0)
 
     prior, (r, n, p), device = model.prior, theta.shape, theta.device
+    powers = power * torch.ones(r, 1, dtype=torch.float64, device=device)
     z, log_prior, rows = theta, torch.zeros((), device=device), torch.arange(r, device=device)
     if prior.continuous:
         z, guides = prior.unconstrain(theta), prior.unconstrain(guides)

@@ -1,4 +1,4 @@
-"""A likelihood that draws random numbers would pass its draws off as information."""
+"""A likelihood that draws random numbers, or whose density is not that of its draws, would give a wrong gain."""
 
 import math
 import random
@@ -6,15 +6,38 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.distributions import Bernoulli, Categorical, MixtureSameFamily, Normal
+from torch.distributions import (
+    AffineTransform,
+    Bernoulli,
+    Categorical,
+    Independent,
+    MixtureSameFamily,
+    Normal,
+    Poisson,
+    TransformedDistribution,
+)
 
 from phidro import design
 from phidro.design.model.likelihood import DesignModel
+from phidro.design.model.probes import probe
 from tests.design.problems import PROBLEMS, linear, standard_normal, tensor
 
 PRIOR, BOUNDS = standard_normal(1), [[0.0], [1.0]]
 REFUSAL = "draws random numbers.*among the parameters theta.*target=.*marginal"
 PRIVATE, PRIVATE_NUMPY = torch.Generator().manual_seed(0), np.random.default_rng(0)
+
+
+def changed(family, term):
+    """Return a subclass whose log-density has a term too many."""
+    return type("Own", (family,), {"log_prob": lambda self, y: family.log_prob(self, y) + term(self, y)})
+
+
+Unscaled = changed(Normal, lambda self, y: self.scale.log())
+
+
+class Stretch(AffineTransform):
+    def log_abs_det_jacobian(self, x, y):
+        return torch.zeros_like(x)
 
 
 def with_effect(draw):
@@ -58,9 +81,11 @@ def test_hidden_draws_are_refused_whatever_their_source(likelihood):
         lambda f: design.evaluate_policy(PRIOR, f, design.fixed_policy(tensor([[0.0], [1.0]])), 2),
     ],
 )
-def test_every_entry_point_refuses_them_even_if_one_design_hides_them(enter):
+def test_every_entry_point_refuses_both_faults_even_if_one_design_hides_them(enter):
     with pytest.raises(ValueError, match=REFUSAL):
         enter(with_effect(torch.randn))
+    with pytest.raises(ValueError, match="not normalised"):
+        enter(lambda theta, d: Unscaled(0.0, (theta[..., 0] * d[..., 0]).exp()))
 
 
 def test_the_two_ways_that_the_error_names_give_the_true_gain():
@@ -81,7 +106,7 @@ def test_rounding_that_varies_is_not_randomness_however_sharp_the_density(dtype)
         rounding = 1 + torch.finfo(dtype).eps * torch.randint(-2, 3, theta.shape[:-1]).to(dtype)
         return Normal((10 + theta[..., 0]) * rounding, 1e-4)
 
-    DesignModel(Normal(torch.zeros(1, dtype=dtype), 1), likelihood).refuse_randomness(torch.ones(1, 1, dtype=dtype))
+    probe(DesignModel(Normal(torch.zeros(1, dtype=dtype), 1), likelihood), torch.ones(1, 1, dtype=dtype))
 
 
 @pytest.mark.parametrize(
@@ -95,5 +120,38 @@ def test_rounding_that_varies_is_not_randomness_however_sharp_the_density(dtype)
 )
 def test_an_honest_likelihood_passes_and_leaves_the_random_state_alone(prior, likelihood):
     state, width = torch.get_rng_state(), 1 if likelihood is PROBLEMS["ab_test"][1] else 2
-    DesignModel(prior, likelihood).refuse_randomness(torch.ones(1, width, dtype=torch.float64))
+    probe(DesignModel(prior, likelihood), torch.ones(1, width, dtype=torch.float64))
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    "likelihood",
+    [
+        lambda t, d: Unscaled(t[..., 0], (0.3 * t[..., 1]).exp()),
+        lambda t, d: Independent(Unscaled(1e4 * t[..., :1], t[..., 1:].exp().expand(*t.shape[:-1], 20)), 1),
+        lambda t, d: design.Censored(Unscaled(0.0, t[..., 0].exp()), high=1),
+        lambda t, d: TransformedDistribution(Normal(t[..., 0], 1.0), Stretch(0.0, t[..., 1].exp())),
+        lambda t, d: changed(Poisson, lambda self, y: self.rate)(50 + t[..., 0].exp()),
+        lambda t, d: changed(Normal, Normal.log_prob)(t[..., 0], 1.0),
+    ],
+)
+def test_a_density_that_is_not_that_of_the_draws_is_refused(likelihood):
+    with pytest.raises(ValueError, match="not normalised"):
+        design.expected_information_gain(standard_normal(2), likelihood, [1.0])
+
+
+@pytest.mark.parametrize("sharpness", [0, 1, 1e6])
+@pytest.mark.parametrize("prior", [standard_normal(2), [Bernoulli(tensor(0.5)), Categorical(tensor([1, 2, 3]))]])
+def test_an_honest_density_of_ones_own_passes(prior, sharpness):
+    normal, poisson = (changed(family, lambda self, y: 0) for family in (Normal, Poisson))
+    for likelihood in (
+        lambda t, d: normal(sharpness * t[..., 0], t[..., 1].exp()),
+        lambda t, d: Independent(poisson((0.01 + sharpness) * t.exp()), 1),
+    ):
+        probe(DesignModel(prior, likelihood), tensor([[1]]))
+
+
+def test_a_missing_constant_does_no_harm():
+    likelihood = changed(Normal, lambda self, y: 3)
+    gain = design.expected_information_gain(PRIOR, lambda t, d: likelihood(t[..., 0], 1.0), [1.0])
+    assert gain.value.item() == pytest.approx(math.log(2) / 2, abs=0.01)
