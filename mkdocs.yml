@@ -13,6 +13,7 @@ nav:
   - Campaigns: campaigns.md
   - BoTorch and Ax: botorch-and-ax.md
   - Experimental design: design.md
+  - Measurements of design: design-measurements.md
   - Benchmarks: benchmarks.md
   - Baselines: baselines.md
   - Running benchmarks: runner.md

@@ -1,6 +1,5 @@
 """What any torch distribution can tell: its possible values, their log-densities, and draws from uniform numbers."""
 
-import copy
 import math
 from contextlib import suppress
 from itertools import product
@@ -95,7 +94,10 @@ def _all_last(mask: Tensor, dims: int) -> Tensor:
 
 def log_density(distribution: Distribution, value: Tensor) -> Tensor:
     """Return `log_prob`, but -inf outside the support, where torch raises an error or returns nonsense."""
-    inside, base = contains(distribution, value), innermost(distribution)
+    base = innermost(distribution)
+    if declared_support(base) is constraints.real and not isinstance(base, dist.TransformedDistribution):
+        return _unvalidated(distribution).log_prob(value)
+    inside = contains(distribution, value)
     if isinstance(base, dist.Categorical):  # its values are used as indices
         value = value.clamp(0, base.param_shape[-1] - 1)
     log_prob = _unvalidated(distribution).log_prob(value)
@@ -103,9 +105,9 @@ def log_density(distribution: Distribution, value: Tensor) -> Tensor:
 
 
 def _unvalidated(distribution: Distribution) -> Distribution:
-    clone = copy.copy(distribution)
-    parts = {name: _unvalidated(part) for name, part in vars(clone).items() if isinstance(part, Distribution)}
-    vars(clone).update(parts, _validate_args=False)
+    clone, state = object.__new__(type(distribution)), vars(distribution)  # several times faster than copy.copy
+    parts = {name: _unvalidated(part) for name, part in state.items() if isinstance(part, Distribution)}
+    vars(clone).update(state | parts, _validate_args=False)
     return clone
 
 

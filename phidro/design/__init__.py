@@ -12,13 +12,13 @@ from phidro.design.model.likelihood import Likelihood
 from phidro.design.model.prior import Particles
 from phidro.design.model.rescue import NoGradientError
 from phidro.design.model.simulator import Simulator
+from phidro.design.networks.policy import NetworkPolicy
+from phidro.design.networks.training import train_policy
 from phidro.design.optimize import Criterion, OptimalDesign, Search, optimize_design
 from phidro.design.sequential.adaptive import AdaptiveDesign
 from phidro.design.sequential.evaluation import evaluate_policy
-from phidro.design.sequential.network import NetworkPolicy
 from phidro.design.sequential.planning import GreedyPolicy, LookaheadPolicy
 from phidro.design.sequential.rollouts import BatchPolicy, History, Observation, Policy, fixed_policy, random_policy
-from phidro.design.sequential.training import train_policy
 
 __all__ = [
     "AdaptiveDesign",

@@ -132,7 +132,7 @@ def scorer(criteria: Sequence[Callable[..., Estimate]]) -> Scorer:
 def faint(gain: Tensor, noise: Tensor, sizes: Samples) -> Tensor:
     """Whether rare outcomes may carry much of a gain: a few that were drawn by luck, or some that were not drawn."""
     unseen = 1 / (4 * sizes.outer * sizes.replicates)
-    return (gain.abs() < _FAINT) & (noise + unseen > gain.abs() / 5)
+    return (gain.abs() < _FAINT) & (noise / 2 + unseen > gain.abs() / 5)
 
 
 @torch.no_grad()

@@ -21,7 +21,7 @@ from torch.distributions import (
     constraints,
 )
 
-from phidro.design import Censored
+from phidro.design import Censored, Simulator
 
 REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_text())
 
@@ -53,6 +53,10 @@ class PositiveNormal(Distribution):
 
     def log_prob(self, value):
         return self.normal.log_prob(value) - (1 - self.cut).log()
+
+
+def hidden(likelihood, runs=2**13):
+    return Simulator(lambda theta, design: likelihood(theta, design).sample(), runs)
 
 
 def linear(theta, design):

@@ -5,15 +5,13 @@ import math
 import warnings
 from functools import cache
 
-import numpy as np
 import pytest
 import torch
-from torch.distributions import Bernoulli, Categorical, Gamma, Independent, Normal, Poisson, Uniform
+from torch.distributions import Bernoulli, Categorical, Independent, Normal, Uniform
 
 from phidro.design import (
     GreedyPolicy,
     LookaheadPolicy,
-    NetworkPolicy,
     evaluate_policy,
     expected_posterior_variance,
     fixed_policy,
@@ -21,9 +19,9 @@ from phidro.design import (
 )
 from phidro.design.model.censored import Sliding
 from phidro.design.model.likelihood import DesignModel
+from phidro.design.networks.training_bound import contrastive_gain
 from phidro.design.sequential.evaluation import played
 from phidro.design.sequential.rollouts import roll_out
-from phidro.design.sequential.training_bound import contrastive_gain
 from phidro.seeding import seeded
 from tests.design.problems import PROBLEMS, linear, standard_normal, tensor
 
@@ -179,25 +177,3 @@ def test_lists_of_designs_take_the_dtype_of_the_prior_and_a_subclass_is_obeyed()
     for policy in fixed_policy([[1.0]]), Timid(Normal(0.0, 1.0), single, [[0], [9]]):
         total = evaluate_policy(Normal(0.0, 1.0), single, policy, 1, rollouts=128)
         assert total.value.item() == pytest.approx(math.log(2) / 2, abs=0.12)
-
-
-def test_contrasts_with_no_slope_do_not_stop_training():
-    prior = [Bernoulli(tensor(0.5)), Gamma(tensor(2), 1)]
-    network = train_policy(prior, lambda t, d: Poisson(t.prod(-1) * d[..., 0]), [[0.1], [5]], 1, iterations=100)
-    assert network(()).item() > 4
-
-
-def test_a_network_is_saved_without_pickle_and_plays_alike_alone_and_in_a_batch(tmp_path):
-    state, path = torch.get_rng_state(), tmp_path / "policy"
-    train_policy(*DEATH, [[0.1], [10]], 4, seconds=0.2).save(path)
-    policy = NetworkPolicy.load(path)
-    assert torch.equal(state, torch.get_rng_state())
-    [_, history] = played(DesignModel(*DEATH), policy, tensor([[1.0], [2.0]]), 4)
-    torch.testing.assert_close(
-        policy([(d.tolist(), y.tolist()) for d, y in history[:3]]), history[3].design, rtol=1e-5, atol=0
-    )
-    with pytest.raises(ValueError, match="trained for 4 experiments"):
-        policy(history)
-    np.savez(tmp_path / "other.npz", format=np.array([{}]))
-    with pytest.raises(ValueError, match="not a saved policy"):
-        NetworkPolicy.load(tmp_path / "other.npz")

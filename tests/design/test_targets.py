@@ -21,7 +21,7 @@ from phidro.design import (
     fixed_policy,
     optimize_design,
 )
-from tests.design.problems import PROBLEMS, standard_normal, tensor
+from tests.design.problems import PROBLEMS, hidden, standard_normal, tensor
 
 PAIR = standard_normal(2)
 
@@ -117,10 +117,6 @@ def test_a_sharper_design_is_not_scored_lower():
     assert gains.value.diff().min() > -0.03
 
 
-def hidden(likelihood):
-    return Simulator(lambda theta, design: likelihood(theta, design).sample())
-
-
 @pytest.mark.parametrize(("problem", "design"), [("pharmacokinetic", [0.5, 5.0, 20.0]), ("huan_marzouk_1", [0.2])])
 def test_a_simulator_gives_a_close_lower_bound_that_is_labelled(problem, design):
     prior, likelihood = PROBLEMS[problem]
@@ -165,7 +161,7 @@ def test_the_best_design_of_a_simulator_is_found():
 
 def test_what_needs_a_density_says_so_and_a_faulty_simulator_is_named():
     with pytest.raises(TypeError, match="has no density"):
-        AdaptiveDesign(PAIR, hidden(direction), [[0], [1]])
+        expected_posterior_variance(PAIR, hidden(direction), [0.0])
     with pytest.raises(ValueError, match="one outcome for each row"):
         expected_information_gain(PAIR, Simulator(lambda theta, design: theta.sum()), [0.0])
     with pytest.raises(ValueError, match=r"not finite for theta \[-"):

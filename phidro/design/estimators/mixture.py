@@ -33,8 +33,7 @@ class Mixture:
     def sample(self, n: int) -> Tensor:
         """Draw (r, n, q)."""
         r, _, q = self.centre.shape
-        normal = torch.randn(r, n, q + _FREEDOM, device=self.centre.device, dtype=torch.float32)
-        t = (normal[..., :q] * normal[..., q:].square().mean(-1, keepdim=True).rsqrt()).to(self.centre)
+        t = _student(torch.randn(r, n, q + _FREEDOM, device=self.centre.device, dtype=torch.float32)).to(self.centre)
         component = torch.multinomial(self.log_weights.softmax(-1), n, replacement=True)
         points = self.centre.unsqueeze(2) + t.unsqueeze(1) @ self.root.mT
         return points.gather(1, component[:, None, :, None].expand(r, 1, n, q)).squeeze(1)
@@ -49,7 +48,21 @@ class Mixture:
         t = torch.linalg.inv_ex(self.root).inverse @ (z.mT.unsqueeze(1) - self.centre.unsqueeze(-1))
         constant = math.lgamma((_FREEDOM + q) / 2) - math.lgamma(_FREEDOM / 2) - q / 2 * math.log(_FREEDOM * math.pi)
         peaks = constant + self.log_weights.log_softmax(-1) - self.root.slogdet().logabsdet
-        return peaks.unsqueeze(-1) - (_FREEDOM + q) / 2 * (t.square().sum(2) / _FREEDOM).log1p()
+        return peaks.unsqueeze(-1) + student_kernel(t)
+
+
+def student_draws(n: int, q: int) -> Tensor:
+    """Return evenly spread draws (n, q) of a component with centre 0 and root I."""
+    return _student(torch.special.ndtri(sobol(1, n, q + _FREEDOM)[0]))
+
+
+def student_kernel(t: Tensor) -> Tensor:
+    """Return the log-density (..., n) of such a component at points (..., q, n), less that at its centre."""
+    return ((t * t).sum(-2) / _FREEDOM).log1p() * (-(_FREEDOM + t.shape[-2]) / 2)
+
+
+def _student(normal: Tensor) -> Tensor:
+    return normal[..., :-_FREEDOM] * normal[..., -_FREEDOM:].square().mean(-1, keepdim=True).rsqrt()
 
 
 def fit_mixture(log_target: LogTarget, starts: Tensor, scale: Tensor) -> Mixture:

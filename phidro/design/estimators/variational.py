@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from phidro.design.estimators.estimate import Estimate, Samples, lower_bound
+from phidro.design.model.layers import Scale, layers
 from phidro.design.model.likelihood import DesignModel, fitting
 from phidro.design.model.quasi_random import sobol
 from phidro.design.model.simulator import Simulator
@@ -35,15 +36,17 @@ def variational_gain(
     designs, memory = design.reshape(-1, design.shape[-1]), {} if simulator.memory is None else simulator.memory
 
     def drawn(copies: int, n: int) -> Tensor:
-        theta = prior.draw(sobol(copies, n, prior.size)).to(design.device)
-        return theta.to(model.dtype(design)) if theta.is_floating_point() else theta
+        return model.cast(prior.draw(sobol(copies, n, prior.size)), design)
+
+    def run(theta: Tensor, tried: Tensor) -> Tensor:
+        return torch.cat([model.draw(theta, tried).reshape(len(theta), -1), tried], -1)
 
     with seeded(seed):
         new = "critic" not in memory
         steps = round(_STEPS * min(len(designs), 16) ** 0.25) if new else _FURTHER_STEPS
         theta = prior.sample(min(steps * _BATCH, _SIMULATIONS)).to(drawn(1, 1))
         tried = designs[torch.randint(len(designs), (len(theta),))]
-        values, seen = target(theta), torch.cat([simulator.outcomes(theta, tried), tried], -1)
+        values, seen = target(theta), run(theta, tried)
         critic = memory["critic"] = Critic(values, seen) if new else memory["critic"]
         critic.learn(values, seen, steps, _RATE if new else _RATE / 6)
 
@@ -52,7 +55,7 @@ def variational_gain(
         bounds, shared, true_values = [], next_seed(), target(truths)
         for each in designs[:, None].expand(-1, len(truths), -1):
             with seeded(shared):  # the designs share their random numbers, if the simulator takes them from torch
-                seen = torch.cat([simulator.outcomes(truths, each), each], -1)
+                seen = run(truths, each)
             bounds.append(critic.bounds(true_values, seen, rivals).view(sizes.replicates, -1).mean(1))
     return lower_bound(torch.stack(bounds, 1).view(sizes.replicates, *design.shape[:-1]), model.dtype(design))
 
@@ -62,7 +65,7 @@ class Critic:
 
     def __init__(self, values: Tensor, seen: Tensor) -> None:
         """values (n, k) of the target, and outcomes with their designs (n, size), give the scales."""
-        self.k, self.scales = values.shape[1], [_scale(values), _scale(seen)]
+        self.k, self.scales = values.shape[1], [Scale(rows.shape[1]).fit(rows) for rows in (values, seen)]
         heads = self.k + self.k**2 + _CODE
         parts = {
             "seen": layers(seen.shape[1], _WIDTH, heads),
@@ -94,7 +97,7 @@ class Critic:
         return own - own.logaddexp(others) + math.log(len(rivals) + 1)
 
     def _of_seen(self, seen: Tensor) -> Tensor:
-        x, k = _standard(seen, *self.scales[1]), self.k
+        x, k = self.scales[1](seen).float(), self.k
         mean, root, code = self.network["seen"](x).split([k, k * k, _CODE], -1)
         root, eye = root.view(-1, k, k), torch.eye(k, device=x.device, dtype=x.dtype)
         root = (eye + root.tril(-1)) * root.diagonal(0, 1, 2).clamp(max=7).exp()[:, None]
@@ -103,22 +106,5 @@ class Critic:
         return torch.cat([(precision @ mean[..., None])[..., 0], curvature.flatten(1), code], -1)
 
     def _of_values(self, values: Tensor) -> Tensor:
-        z = _standard(values, *self.scales[0])
+        z = self.scales[0](values).float()
         return torch.cat([z, (z[:, None] * z[..., None]).flatten(1), self.network["value"](z)], -1)
-
-
-def layers(inputs: int, width: int, outputs: int) -> nn.Module:
-    """Return a network with two hidden layers."""
-    return nn.Sequential(
-        nn.Linear(inputs, width), nn.SiLU(), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, outputs)
-    )
-
-
-def _scale(columns: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the median, and the median distance of the other values from it, which wild draws do not move."""
-    distance = (columns - (centre := columns.median(0).values)).abs()
-    return centre, distance.where(distance > 0, torch.nan).nanmedian(0).values.nan_to_num(1.0)
-
-
-def _standard(columns: Tensor, centre: Tensor, spread: Tensor) -> Tensor:
-    return (3 * ((columns - centre) / (4 * spread)).asinh()).float()

@@ -22,7 +22,7 @@ class Censored(Distribution):
     support = constraints.real
 
     def __init__(self, base: Distribution, low: Tensor | float = -math.inf, high: Tensor | float = math.inf) -> None:
-        if base.event_shape or not torch.as_tensor(low <= high).all():
+        if base.event_shape or not (ordered.all() if isinstance(ordered := low <= high, Tensor) else ordered):
             raise ValueError("Give a distribution of single numbers and low <= high; put Independent around Censored.")
         if defined_by(base, "cdf") is Distribution:
             raise TypeError(f"Censored needs the cdf of its base, which torch's {type(base).__name__} lacks.")
@@ -46,10 +46,9 @@ class Censored(Distribution):
         result = log_density(self.base, value)
         for end, sign, clipped in (self.low, 1, value <= self.low), (self.high, -1, value >= self.high):
             if clipped.any():
-                result = self._log_tail(torch.as_tensor(end, dtype=value.dtype, device=value.device), sign).where(
-                    clipped, result
-                )
-        return result.where((self.low <= value) & (value <= self.high), -torch.inf)
+                tail = self._log_tail(torch.as_tensor(end, dtype=value.dtype, device=value.device), sign)
+                result = tail.where(clipped, result)
+        return result if (inside := self._clipped(value) == value).all() else result.where(inside, -torch.inf)
 
     def _clipped(self, value: Tensor) -> Tensor:
         return value.clamp(min=self.low).clamp(max=self.high)  # type: ignore[arg-type]

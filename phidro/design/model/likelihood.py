@@ -12,6 +12,7 @@ from phidro.design.model.densities import log_density_table
 from phidro.design.model.marginals import as_vector_prior
 from phidro.design.model.prior import Prior
 from phidro.design.model.rescue import ERRORS, NoGradientError, Survivors, rescued
+from phidro.design.model.simulator import Simulator
 from phidro.distributions import declared_support, from_uniform, log_density
 from phidro.memory import block_entries
 
@@ -52,12 +53,23 @@ class DesignModel:
 
     def dtype(self, design: Tensor) -> torch.dtype:
         """Return the floating-point type of results."""
-        return torch.result_type(design.new_empty(0, dtype=torch.result_type(design, self.prior.example)), 1.0)
+        dtype = torch.promote_types(design.dtype, self.prior.example.dtype)
+        return dtype if dtype.is_floating_point else torch.get_default_dtype()
+
+    def cast(self, theta: Tensor, design: Tensor) -> Tensor:
+        """Return parameters on the device of designs, and with the precision of results unless they are whole."""
+        return theta.to(design.device, self.dtype(design) if theta.is_floating_point() else theta.dtype)
+
+    def draw(self, theta: Tensor, design: Tensor) -> Tensor:
+        """Return an outcome for each row of theta (n, p) and design (n, d), whether or not there is a density."""
+        if isinstance(self.likelihood, Simulator):
+            return self.likelihood.outcomes(self.cast(theta, design), design)
+        return self.simulate(theta, design)[0]
 
     def outcomes(self, theta: Tensor, design: Tensor) -> Distribution:
         """Call the likelihood; theta (..., p) and design (..., d) broadcast."""
         batch = torch.broadcast_tensors(theta[..., 0], design[..., 0])[0].shape
-        theta = theta.to(design.device, self.dtype(design) if theta.is_floating_point() else theta.dtype)
+        theta = self.cast(theta, design)
         try:
             distribution = self.likelihood(theta.expand(*batch, -1), design)
         except ERRORS as error:

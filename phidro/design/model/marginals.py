@@ -62,6 +62,12 @@ class JointPrior(VectorPrior):
             [part.unconstrain(its) if part.finite is None else _within(part.finite, its) for part, its in pairs], -1
         )
 
+    def at(self, z: Tensor) -> Tensor:
+        pairs = self._split(z, self._widths)
+        return self._joined(
+            [part.at(its) if part.finite is None else _picked(part.finite, its)[0] for part, its in pairs]
+        )
+
     def constrain(self, z: Tensor) -> tuple[Tensor, Tensor]:
         pairs = self._split(z, self._widths)
         parts = [part.constrain(its) if part.finite is None else _picked(part.finite, its) for part, its in pairs]
@@ -79,7 +85,7 @@ class JointPrior(VectorPrior):
         return [len(part.unconstrain(part.example)) if part.finite is None else 1 for part in self.parts]
 
     def _split(self, values: Tensor, sizes: list[int]) -> list[tuple[VectorPrior, Tensor]]:
-        return list(zip(self.parts, values.split(sizes, -1), strict=True))
+        return list(zip(self.parts, values.split_with_sizes(sizes, -1), strict=True))
 
     def _joined(self, parts: list[Tensor]) -> Tensor:
         return torch.cat([part.to(self.example.dtype) for part in parts], -1)

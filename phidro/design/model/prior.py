@@ -139,6 +139,10 @@ class VectorPrior:
         z = self._bijection.inv(theta.to(self.example.device, torch.float64))
         return z.nan_to_num(posinf=40.0, neginf=-40.0).to(theta.device)  # draws on the boundary
 
+    def at(self, z: Tensor) -> Tensor:
+        """Return the parameters at coordinates that are not far out. This is much faster than `constrain`."""
+        return self._bijection(z.to(self.example.device)).to(z.device)
+
     @torch.no_grad()
     def constrain(self, z: Tensor) -> tuple[Tensor, Tensor]:
         """Return the parameters at z, safe to give to a likelihood, and the prior's log-density of z."""

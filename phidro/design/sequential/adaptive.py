@@ -20,7 +20,8 @@ class AdaptiveDesign:
 
     Args:
         prior: a distribution over parameter vectors (p,).
-        likelihood: the distribution of one experiment's outcome. Outcomes must be independent given theta.
+        likelihood: the distribution of one experiment's outcome, or a `Simulator`, whose density is then learnt.
+            Outcomes must be independent given theta.
         bounds: (2, d), the box to search; or give
         candidates: (n, d), the designs to choose among.
         constraints: (A, b), if designs within the bounds must have A @ design <= b.
@@ -46,7 +47,7 @@ class AdaptiveDesign:
         seed: int = 0,
     ) -> None:
         self.history: History = ()
-        self._criterion, self._likelihood = criterion, likelihood
+        self._criterion = criterion
         self.policy = GreedyPolicy(
             prior,
             likelihood,
@@ -70,7 +71,7 @@ class AdaptiveDesign:
         design, belief = self.policy(self.history), self.posterior
         if self.history and belief.sampled:
             samples = Samples(outer=16, inner=max(len(belief.atoms), 16), replicates=8)
-            score = self._criterion(belief, self._likelihood, design[None], samples=samples, seed=0)
+            score = self._criterion(belief, self.policy.likelihood, design[None], samples=samples, seed=0)
             if not score.converged.all() and (score.upper - score.lower).sum() > score.value.sum().abs() / 5:
                 warnings.warn(
                     f"{len(belief.atoms)} particles cannot resolve what this design teaches, so another may be "

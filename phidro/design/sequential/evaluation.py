@@ -11,10 +11,12 @@ from phidro.design.estimators.estimate import Bracket, Estimate, combine, lower_
 from phidro.design.estimators.importance import Proposal
 from phidro.design.estimators.mixture import mixture_of_sample
 from phidro.design.estimators.targets import Grid, Target, as_function, prior_values
+from phidro.design.model.emulator import Emulator, with_density
 from phidro.design.model.likelihood import DesignModel, Likelihood, fitting
 from phidro.design.model.prior import Prior, VectorPrior
 from phidro.design.model.probes import probe
 from phidro.design.model.quasi_random import sobol
+from phidro.design.model.simulator import Simulator
 from phidro.design.sequential.rollouts import (
     History,
     Observation,
@@ -54,7 +56,8 @@ def evaluate_policy(
 
     Args:
         prior: a distribution over parameter vectors (p,), or a list of independent ones.
-        likelihood: the distribution of one experiment's outcome. Outcomes must be independent given theta.
+        likelihood: the distribution of one experiment's outcome. Outcomes must be independent given theta. A
+            `Simulator` gives only a lower bound.
         policy: any function from the history to the next design.
         steps: experiments in one rollout.
         rollouts: simulated runs of the policy; more than 16 are rounded up to a multiple of 16.
@@ -77,6 +80,7 @@ def evaluate_policy(
         truths = source.draw(sobol(copies, math.ceil(rollouts / copies), model.prior.size))
         histories = played(model, policy, truths.flatten(0, 1), steps)
         dtype = model.dtype(histories[0][0].design)
+        model = with_density(model, lambda n: _designs(histories), seed + 1)
         if target is not None:
             analyst = copy.copy(model)
             analyst.prior = rivalry
@@ -87,6 +91,8 @@ def evaluate_policy(
             result = combine(Bracket(lower, torch.zeros_like(gap), gap), _TOLERANCE, dtype)
             if result.upper - result.lower <= result.noise.clamp(min=4 * _TOLERANCE):
                 break
+    if isinstance(likelihood, Simulator):
+        return lower_bound(lower, dtype)
     if contrasts is None:
         warn_if_unresolved(result, stacklevel=3)
     return result
@@ -98,15 +104,16 @@ def played(model: DesignModel, policy: Policy, truths: Tensor, steps: int) -> li
     for its in truths.split(policy.most_rollouts if plays_batches(policy) else 1):
         batch = roll_out(model, policy.start(len(its)) if plays_batches(policy) else alone(policy), its, steps)
         if not histories:  # before the rest is paid for
-            _probe(model, [select(batch, 0)])
+            probe(model, _designs([select(batch, 0)]))
         histories += [select(batch, row) for row in range(len(its))]
-    _probe(model, histories)
+    probe(model, _designs(histories))
     return histories
 
 
-def _probe(model: DesignModel, histories: list[History]) -> None:
+def _designs(histories: list[History]) -> Tensor:
+    """Return all those (n, d) that have the shape of the first."""
     designs = [design for history in histories for design, _ in history]
-    probe(model, torch.stack([design for design in designs if design.shape == designs[0].shape]))
+    return torch.stack([design for design in designs if design.shape == designs[0].shape])
 
 
 def _ever_closer(
@@ -130,7 +137,7 @@ def _ever_closer(
                 proposing = False
                 continue
             for n in _PROPOSED:
-                yield torch.cat([contrastive_bounds(fits, terms, n) for fits, terms in proposed.contrasts(n)])
+                yield torch.cat([contrastive_bounds(model, fits, terms, n) for fits, terms in proposed.contrasts(n)])
             return
 
 
@@ -147,14 +154,16 @@ def _contrast(model: DesignModel, history: History, truth: Tensor, rivals: Tenso
         followed = fits >= fits[1:].max().clamp(max=fits[0]) - 10 - math.log(n)
         if followed.sum() < 0.75 * len(fits):
             fits, theta = fits[followed], theta[followed]
-    return contrastive_bounds(fits, fits, n)
+    return contrastive_bounds(model, fits, fits, n)
 
 
-def contrastive_bounds(fits: Tensor, terms: Tensor, n: int) -> Tensor:
+def contrastive_bounds(model: DesignModel, fits: Tensor, terms: Tensor, n: int) -> Tensor:
     """Return (..., 2) from the log-likelihoods, and the log terms of the evidence, of the truth and then n rivals."""
-    # Any of the n + 1 could have been the truth; averaging over which one leaves the bound and removes noise.
     chances, total = terms.softmax(-1), terms.logsumexp(-1)
-    lower = (chances * (fits - total[..., None])).where(chances > 0, 0).sum(-1) + math.log(n + 1)
+    if isinstance(model.likelihood, Emulator):  # any score of the truth gives a lower bound, however wrong
+        lower = fits[..., 0] - total + math.log(n + 1)
+    else:  # any of the n + 1 could have been the truth; averaging over which one leaves the bound and removes noise
+        lower = (chances * (fits - total[..., None])).where(chances > 0, 0).sum(-1) + math.log(n + 1)
     return torch.stack([lower, total - terms[..., 1:].logsumexp(-1) - math.log1p(1 / n)], -1)
 
 

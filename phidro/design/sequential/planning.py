@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -12,12 +12,13 @@ from torch.distributions import Distribution, Independent
 from phidro.design.estimators.criteria import expected_information_gain, information_bound
 from phidro.design.estimators.estimate import Samples, over_trials
 from phidro.design.estimators.nested import Trials, outcome_form
+from phidro.design.model.emulator import with_density
 from phidro.design.model.likelihood import DesignModel, Likelihood
 from phidro.design.model.prior import Particles, Prior
 from phidro.design.model.quasi_random import shifted, sobol_net
 from phidro.design.optimize import Criterion, Scorer, Scores, Search, best_designs, best_plans, faint, scorer
 from phidro.design.region import Constraints, DesignSpace
-from phidro.design.sequential.rollouts import BatchPolicy, History, Observation, Policy, select
+from phidro.design.sequential.rollouts import BatchPolicy, History, Observation, Policy, Trail, select
 from phidro.design.sequential.smc import ParticlePosterior
 from phidro.seeding import next_seed, seeded
 
@@ -50,25 +51,32 @@ class GreedyPolicy(BatchPolicy):
     ) -> None:
         if particles < 16:
             raise ValueError(f"particles is {particles}; a posterior needs at least 16, and usually a thousand.")
-        self._prior, self._model = prior, DesignModel(prior, likelihood)
-        self._space = DesignSpace.checked(self._model, bounds, candidates, constraints, integer)
+        self._prior, model = prior, DesignModel(prior, likelihood)
+        self._space = DesignSpace.checked(model, bounds, candidates, constraints, integer)
+        self._model = with_density(model, self._space.spread, seed)
         inner = 64 if criterion is expected_information_gain else 256  # other criteria are noisier
         self._criterion, self._search = criterion, search or _quick(self._space.points.shape[1], inner)
         with seeded(seed):
             self._update_seed, self._search_seed = next_seed(), next_seed()
             design = self._space.spread(1)[0]
             self._example = Observation(design, self._model.simulate(self._model.prior.sample(3), design[None])[0][0])
-            self._trail = [ParticlePosterior.from_prior(self._model, particles, design.device)]  # the latest history's
-            self.most_rollouts = max(1, min(self.most_rollouts, _ENTRIES // self._trail[0].theta.numel()))
+            self._first = ParticlePosterior.from_prior(self._model, particles, design.device)
+            self._trail = Trail(self._first)
+            self.most_rollouts = max(1, min(self.most_rollouts, _ENTRIES // self._first.theta.numel()))
             # A faulty criterion must fail before an experiment is spent.
-            criterion(self._trail[0].as_distribution(), likelihood, design[None], samples=Samples(16, 16, 2), seed=0)
+            criterion(self._first.as_distribution(), self.likelihood, design[None], samples=Samples(16, 16, 2), seed=0)
+
+    @property
+    def likelihood(self) -> Likelihood:
+        """The one that was given, or the density that was learnt from a `Simulator`."""
+        return self._model.likelihood
 
     def __call__(self, history: Sequence[tuple[Tensor, Tensor]]) -> Tensor:
         return self._decide(self._belief(history))[0]
 
     def start(self, rollouts: int) -> Policy:
         """Rollouts whose outcomes have been equal so far share a posterior and a search."""
-        belief, every = self._trail[0], torch.arange(rollouts, device=self._example.design.device)
+        belief, every = self._first, torch.arange(rollouts, device=self._example.design.device)
         groups = torch.zeros_like(every)
 
         def decide(history: History) -> Tensor:
@@ -77,7 +85,7 @@ class GreedyPolicy(BatchPolicy):
                 keys = torch.cat([groups[:, None], history[-1].outcome.reshape(rollouts, -1).double()], 1)
                 distinct, branches = keys.unique(dim=0, return_inverse=True)
                 heads = every.new_empty(len(distinct)).scatter_(0, branches, every)
-                [latest] = select(history[-1:], heads)
+                latest = select(history[-1:], heads)
                 belief, groups = self._updated(belief.select(groups[heads]), latest, simulated=True), branches
             return self._decide(belief)[groups]
 
@@ -92,26 +100,11 @@ class GreedyPolicy(BatchPolicy):
         return self._example.like(design, outcome)
 
     def _belief(self, history: Sequence[tuple[Tensor, Tensor]]) -> ParticlePosterior:
-        for step, pair in enumerate(history, start=1):
-            if self._has_seen(step, pair):  # far cheaper than checking the pair again
-                continue
-            design, outcome = observation = self.observation(*pair)
-            if not self._has_seen(step, observation):
-                self._trail[step:] = [self._updated(self._trail[step - 1], Observation(design[None], outcome[None]))]
-        return self._trail[len(history)]
+        return self._trail.follow(history, self.observation, self._updated)
 
-    def _has_seen(self, step: int, pair: tuple[Tensor, Tensor]) -> bool:
-        """Whether the latest history had equal tensors at this step."""
-        return step < len(self._trail) and all(
-            isinstance(given, Tensor) and given.device == seen.device and given.equal(seen[0])
-            for given, seen in zip(pair, self._trail[step].history[-1], strict=True)
-        )
-
-    def _updated(
-        self, belief: ParticlePosterior, observation: Observation, simulated: bool = False
-    ) -> ParticlePosterior:
+    def _updated(self, belief: ParticlePosterior, history: History, simulated: bool = False) -> ParticlePosterior:
         with seeded(self._update_seed + len(belief.history)):
-            return belief.update(observation, simulated)
+            return belief.update(history[-1], simulated)
 
     def _decide(self, belief: ParticlePosterior) -> Tensor:
         with seeded(self._search_seed + len(belief.history)):
@@ -119,14 +112,16 @@ class GreedyPolicy(BatchPolicy):
 
     def _next(self, belief: ParticlePosterior) -> Tensor:
         hints = torch.stack([design for design, _ in belief.history[-_HINTS:]], 1) if belief.history else None
-        score = self._scorer(belief, self._model.likelihood)
+        score = self._scorer(belief, self.likelihood)
         return best_designs(score, self._space, self._search, len(belief.theta), hints)
 
-    def _scorer(self, belief: ParticlePosterior, likelihood: Likelihood) -> Scorer:
+    def _scorer(self, belief: ParticlePosterior, likelihood: Likelihood, length: int = 1) -> Scorer:
+        """Return the scorer of plans of so many designs."""
         if not belief.history:
             return scorer([partial(self._criterion, self._prior, likelihood)])
         if self._criterion is expected_information_gain:
-            return partial(_gains, self._model.with_likelihood(likelihood), belief)
+            model = self._model.with_likelihood(likelihood)
+            return partial(_gains, model, belief, *outcome_form(model, self._example.design.repeat(1, length)))
         rows = range(len(belief.theta))
         return scorer([partial(self._criterion, belief.as_distribution(row), likelihood) for row in rows])
 
@@ -181,9 +176,9 @@ class LookaheadPolicy(GreedyPolicy):
             return Independent(self._model.outcomes(theta.unsqueeze(-2), plan.unflatten(-1, (length, -1))), 1)
 
         hints = torch.stack([super()._next(belief), *(design for design, _ in belief.history[-_HINTS:])], 1)
-        plans = best_plans(self._scorer(belief, together), self._space, self._planning, hints, length)
+        plans = best_plans(self._scorer(belief, together, length), self._space, self._planning, hints, length)
         final = replace(self._planning.samples, replicates=self._planning.final_replicates)
-        scores = self._scorer(belief, self._model.likelihood)(plans, final).value
+        scores = self._scorer(belief, self.likelihood)(plans, final).value
         return plans.take_along_dim(scores.argmax(-1)[:, None, None], 1)[:, 0]
 
 
@@ -193,17 +188,19 @@ def _quick(d: int, inner: int) -> Search:
     return Search(raw_samples=16, restarts=3, samples=Samples(32, inner, 2), final_replicates=8, rounds=1, **effort)
 
 
-def _gains(model: DesignModel, belief: ParticlePosterior, designs: Tensor, sizes: Samples) -> Scores:
+def _gains(
+    model: DesignModel, belief: ParticlePosterior, width: int, example: Tensor | None, designs: Tensor, sizes: Samples
+) -> Scores:
     """Score designs (r, k, d) by the contrastive bound, each row under its own posterior.
 
     Where the outcome is one number, many are simulated, and a few quantiles of these stand for them all.
+    `width` and `example` are the `outcome_form`.
     """
     (r, k, _), n, copies = designs.shape, belief.theta.shape[1], sizes.replicates
-    width, example = outcome_form(model, designs[0])
     inner = min(sizes.inner, max(n, sizes.outer))
     # Simulating is far cheaper than weighing, so a search that asks for more outcomes gets many more.
     outer = max(inner, min(sizes.outer**2 // 16, _MOST_SIMULATED)) if width == 1 else sizes.outer
-    uniform = shifted(sobol_net(max(inner, outer), 1 + width), copies).to(designs.device)
+    uniform = shifted(_net(max(inner, outer), 1 + width), copies).to(designs.device)
     picks = belief.pick(uniform[..., 0].flatten()).unflatten(1, (copies, -1))
     exact, flat = n <= inner and not belief.sampled, designs.flatten(0, 1)
     ranks, weights = _quantiles(outer, min(sizes.outer, max(sizes.outer // 4, 8), 64), copies, designs.device)
@@ -221,6 +218,13 @@ def _gains(model: DesignModel, belief: ParticlePosterior, designs: Tensor, sizes
     gains = over_trials(information_bound, model, trials, count, size, designs).value.view(copies, r, k)
     gain = gains.mean(0)
     return Scores(gain, (gain > math.log(inner) - 2) & (inner < n), faint(gain, gains.std(0) / copies**0.5, sizes))
+
+
+@lru_cache(maxsize=16)
+def _net(n: int, dim: int) -> Tensor:
+    """Scrambling would take a tenth of a search, and the shifts of a net are random enough."""
+    with seeded(0):
+        return sobol_net(n, dim)
 
 
 def _quantiles(n: int, few: int, copies: int, device: torch.device) -> tuple[Tensor, Tensor]:

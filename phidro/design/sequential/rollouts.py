@@ -1,9 +1,10 @@
 """Policies, which map a history to a design, and simulated runs of them."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeGuard
+from typing import Generic, NamedTuple, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
@@ -30,6 +31,9 @@ History = tuple[Observation, ...]
 Policy = Callable[[History], Tensor]
 """Maps the pairs of design and outcome so far to the next design (d,)."""
 
+Summary = TypeVar("Summary")
+"""What a policy keeps of the histories of a batch."""
+
 
 class BatchPolicy(ABC):
     """A policy that can also play many rollouts at once, which `evaluate_policy` then does."""
@@ -47,6 +51,30 @@ class BatchPolicy(ABC):
 
         It is called once for each step, in order, so it may remember what it has worked out.
         """
+
+
+class Trail(Generic[Summary]):
+    """The summary after each step of the latest history, so that a history that grows by a step costs one update."""
+
+    def __init__(self, first: Summary) -> None:
+        self.summaries, self._given, self._history = [first], list[list](), list[Observation]()
+
+    def follow(
+        self,
+        history: Sequence[tuple[Tensor, Tensor]],
+        check: Callable[[Tensor, Tensor], Observation],
+        update: Callable[[Summary, History], Summary],
+    ) -> Summary:
+        """Return the summary of pairs of design and outcome. `update` gets them checked, as a batch of one."""
+        for step, pair in enumerate(history):
+            given = [
+                (part if type(part) is Tensor else torch.as_tensor(part, dtype=torch.float64)).tolist() for part in pair
+            ]
+            if self._given[step : step + 1] != [given]:
+                longer = [*self._history[:step], Observation(*(part[None] for part in check(*pair)))]
+                self.summaries[step + 1 :] = [update(self.summaries[step], tuple(longer))]
+                self._given[step:], self._history = [given], longer
+        return self.summaries[len(history)]
 
 
 @dataclass(frozen=True)
@@ -90,7 +118,7 @@ def roll_out(model: DesignModel, policy: Policy, truths: Tensor, steps: int) -> 
         designs = model.as_design(policy(history), "The policy's design")
         if designs.shape[:-1] != truths.shape[:1]:
             raise ValueError(f"The policy returned shape {tuple(designs.shape[1:])}; it must return one design (d,).")
-        history += (Observation(designs.clone(), model.simulate(truths, designs)[0]),)
+        history += (Observation(designs.clone(), model.draw(truths, designs)),)
     return history
 
 
@@ -127,9 +155,9 @@ def log_likelihoods(model: DesignModel, history: History, theta: Tensor) -> Tens
 def _like(example: Tensor, given: Tensor, name: str) -> Tensor:
     """Return a copy of a design or outcome with the example's shape, dtype and device, or say why it cannot be."""
     value = torch.as_tensor(given, dtype=torch.float64, device=example.device).detach()
-    if value.shape != example.shape and not value.numel() == example.numel() == 1:
+    if value.shape != example.shape and value.squeeze().shape not in (example.squeeze().shape, (example.numel(),)):
         raise ValueError(f"The {name} has shape {tuple(value.shape)}, but this model's have {tuple(example.shape)}.")
-    if not value.isfinite().all():
+    if not math.isfinite(value.sum()):
         raise ValueError(f"The {name} {value.tolist()} is not finite; leave out an experiment that failed.")
     if not example.is_floating_point() and (value != value.round()).any():
         raise ValueError(f"The {name} {value.tolist()} is impossible: this model's are whole numbers.")

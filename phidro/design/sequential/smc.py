@@ -101,20 +101,20 @@ class ParticlePosterior:
         reach it, and end in the least bad place nearby. Bringing in all outcomes together has no such memory.
         """
         model, n = self.model, self.theta.shape[1]
-        misfit, height = _check_fit(model, self.history, self.theta, self.log_weights)
+        misfit = _misfit(model, self.history, self.theta, self.log_weights)
         [rows] = (misfit > 2 * self.tolerated).nonzero(as_tuple=True)
         for size in _RESTARTS:
             if not len(rows):
                 return
             history, start = select(self.history, rows), self.from_prior(model, size, rows.device, len(rows))
             theta, reached = _temper(model, start.theta, start.log_weights, history, len(history))
-            new_misfit, new_height = _check_fit(model, history, theta, start.log_weights)
-            if (better := reached & (new_height > height[rows] + 3)).any():
+            held = _resampled(self.theta[rows], self.log_weights[rows], size)
+            if (better := reached & (_height(model, history, theta) > _height(model, history, held) + 3)).any():
                 won, theta = rows[better], theta[better]
                 copies = _resampled(theta, start.log_weights[better], n)
                 self.theta[won] = _in_order(_move(model, copies, copies, select(history, better), 1.0, 1))
                 self.log_weights[won], arrived[won] = -math.log(n), True
-                misfit[won], height[won] = new_misfit[better], new_height[better]
+                misfit[won] = _misfit(model, select(history, better), theta, start.log_weights[better])
             rows = rows[misfit[rows] > 2 * self.tolerated[rows]]
         self.tolerated[rows] = misfit[rows]
 
@@ -158,17 +158,17 @@ def _temper(
     return _in_order(theta), arrived
 
 
-def _check_fit(model: DesignModel, history: History, theta: Tensor, log_weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the misfit of particles to the histories, and their mean log-density under the posterior. Both are (r,).
+def _misfit(model: DesignModel, history: History, theta: Tensor, log_weights: Tensor) -> Tensor:
+    """Return (r,): by how many nats, beyond chance, the outcomes are less likely than those that the particles make."""
+    theta, designs = _resampled(theta, log_weights, _CHECKED), torch.stack([design for design, _ in history])
+    shortfall = (model.simulate(theta[None], designs.unsqueeze(2))[1] - log_likelihoods(model, history, theta)).sum(0)
+    return shortfall.mean(-1) - 3 * shortfall.std(-1) - 5
 
-    The misfit is how many nats the real outcomes are less likely than chance allows for ones that the particles make.
-    """
-    theta = _resampled(theta, log_weights, _CHECKED)
-    designs = torch.stack([design for design, _ in history]).unsqueeze(2)
-    real, replicated = log_likelihoods(model, history, theta).sum(0), model.simulate(theta[None], designs)[1].sum(0)
+
+def _height(model: DesignModel, history: History, theta: Tensor) -> Tensor:
+    """Return (r,): the mean log-density of the posterior at equally weighted particles, less a constant."""
     log_prior = model.prior.constrain(model.prior.unconstrain(theta))[1] if model.prior.continuous else 0
-    shortfall = replicated - real
-    return shortfall.mean(-1) - 3 * shortfall.std(-1) - 5, (real + log_prior).mean(-1)
+    return (log_likelihoods(model, history, theta).sum(0) + log_prior).mean(-1)
 
 
 def _move(
