@@ -77,7 +77,8 @@ class Ascent:
     def update(self, done: float) -> None:
         """Improve the whole network."""
         wander = partial(self._wander, self.explore * max(1 - done / _SETTLED, 0))
-        self._ascend(partial(self.network.player, decide=wander), (1 - done) / 10, 1 - done)
+        plan_share = 0 if self.explore else (1 - done) / 10
+        self._ascend(partial(self.network.player, decide=wander), plan_share, 1 - done)
 
     def _static(self, rollouts: int) -> Policy:
         return lambda history: self.network.in_box(self.network.plan[len(history)]).expand(rollouts, -1)

@@ -123,11 +123,12 @@ def _train(ascent: Ascent, imitation: Imitation | None, budget: _Budget) -> Netw
     """Return the best network. One that reads the history is never clearly worse than the static plan it starts as."""
     reader, bound, kept = ascent.network, ascent.bound, list[Network]()
 
-    def ascend(update: Callable[[float], None], share: float) -> None:
+    def ascend(update: Callable[[float], None], share: float, start: float, end: float) -> None:
+        """Go on until a share of the budget is spent, on a schedule that runs from one share to another."""
         for done in budget.until(share):
             if ascent.stuck:
                 break
-            update(done)
+            update(max(done - start, 0) / (end - start))
         kept.append(copy.deepcopy(reader))
 
     def best_reader() -> Network:  # a noisy ascent can end below where it has been
@@ -138,9 +139,9 @@ def _train(ascent: Ascent, imitation: Imitation | None, budget: _Budget) -> Netw
     for turn in range(_MOST_EXCHANGES):
         if turn < _FEWEST_EXCHANGES or budget.affords(_EXCHANGED, 2 * 2**turn):
             ascent.exchange(turn)
-    ascend(lambda done: ascent.update_plan(done / _PLANNED), _PLANNED)
+    ascend(ascent.update_plan, _PLANNED, 0, _PLANNED)
     ascent.leave_plan()
-    ascend(ascent.update, _ASCENDED)
+    ascend(ascent.update, _ASCENDED, _IMITATED, 1)
     if imitation is not None:
         for done in budget.until(_IMITATED, imitation.iterations):
             imitation.update(done)
@@ -148,7 +149,7 @@ def _train(ascent: Ascent, imitation: Imitation | None, budget: _Budget) -> Netw
             for done in budget.until(1, imitation.iterations):
                 imitation.update(done)
     for checkpoint in range(1, _CHECKPOINTS + 1) if budget.done < 1 else ():
-        ascend(ascent.update, _IMITATED + (1 - _IMITATED) * checkpoint / _CHECKPOINTS)
+        ascend(ascent.update, _IMITATED + (1 - _IMITATED) * checkpoint / _CHECKPOINTS, _IMITATED, 1)
     best = best_reader()
     return imitation.network if imitation and _leads(imitation.network, best, _WORTH_A_MODEL, bound) else best
 

@@ -17,8 +17,9 @@ from phidro.design.sequential.rollouts import History, Observation, log_likeliho
 
 _MAX_STAGES = 200  # each moves the posterior by about one standard deviation
 _MAX_SEARCHES = 64
-_RESTARTS = (256, 512, 1024, 2048)  # particles of each new start
+_RESTARTS, _ISLANDS = (32, 64, 128), 8  # the particles of an island in each new start, and the islands
 _IMPOSSIBLE = -1e300  # a log-likelihood that every stage rules out, but that can be multiplied
+_CLEARLY = 3  # nats by which one set of particles is better than another
 _CHECKED = 32  # particles that replicate a history
 
 
@@ -98,7 +99,7 @@ class ParticlePosterior:
         """Start again from the prior, in place, where the particles do not explain the history.
 
         A region can be too improbable to hold a particle, and then be the only one that fits an outcome. Moves cannot
-        reach it, and end in the least bad place nearby. Bringing in all outcomes together has no such memory.
+        reach it, and end in the least bad place nearby.
         """
         model, n = self.model, self.theta.shape[1]
         misfit = _misfit(model, self.history, self.theta, self.log_weights)
@@ -106,15 +107,14 @@ class ParticlePosterior:
         for size in _RESTARTS:
             if not len(rows):
                 return
-            history, start = select(self.history, rows), self.from_prior(model, size, rows.device, len(rows))
-            theta, reached = _temper(model, start.theta, start.log_weights, history, len(history))
-            held = _resampled(self.theta[rows], self.log_weights[rows], size)
-            if (better := reached & (_height(model, history, theta) > _height(model, history, held) + 3)).any():
-                won, theta = rows[better], theta[better]
-                copies = _resampled(theta, start.log_weights[better], n)
-                self.theta[won] = _in_order(_move(model, copies, copies, select(history, better), 1.0, 1))
-                self.log_weights[won], arrived[won] = -math.log(n), True
-                misfit[won] = _misfit(model, select(history, better), theta, start.log_weights[better])
+            history = select(self.history, rows)
+            theta, height = _start_again(model, history, max(size, 8 * model.prior.size))
+            held = _resampled(self.theta[rows], self.log_weights[rows], _CHECKED)
+            if (better := height > _height(model, history, held) + _CLEARLY).any():
+                won, theta, its = rows[better], theta[better], select(history, better)
+                copies = _resampled(theta, even := torch.zeros_like(theta[..., 0], dtype=torch.float64), n)
+                self.theta[won] = _in_order(_move(model, copies, copies, its, 1.0, 1))
+                self.log_weights[won], arrived[won], misfit[won] = -math.log(n), True, _misfit(model, its, theta, even)
             rows = rows[misfit[rows] > 2 * self.tolerated[rows]]
         self.tolerated[rows] = misfit[rows]
 
@@ -156,6 +156,25 @@ def _temper(
     arrived = torch.ones(len(theta), dtype=torch.bool, device=theta.device)
     arrived[rows] = False
     return _in_order(theta), arrived
+
+
+def _start_again(model: DesignModel, history: History, size: int) -> tuple[Tensor, Tensor]:
+    """Return new particles (r, n, p) from the best of some islands, which work apart, and their `_height`.
+
+    One large sample is led astray as surely as a small one. So each island first sees another third of the outcomes.
+    """
+    designs, outcomes = map(torch.stack, zip(*history, strict=True))
+    (steps, r, _), device = designs.shape, designs.device
+    owner = torch.arange(r, device=device).repeat_interleave(_ISLANDS)
+    order = torch.rand(steps, len(owner)).argsort(0).to(device)
+    shuffled, first = tuple(map(Observation, designs[order, owner], outcomes[order, owner])), math.ceil(steps / 3)
+    start = ParticlePosterior.from_prior(model, size, device, len(owner))
+    theta, _ = _temper(model, start.theta, start.log_weights, shuffled[:first], first)
+    theta, arrived = _temper(model, theta, start.log_weights, shuffled, steps - first)
+    heights = _height(model, shuffled, theta).where(arrived, -torch.inf).view(r, _ISLANDS)
+    best = heights.amax(-1, keepdim=True)
+    log_weights = (heights >= best - _CLEARLY).double().log().repeat_interleave(size, 1)
+    return _resampled(theta.view(r, _ISLANDS * size, -1), log_weights, _ISLANDS * size), best[:, 0]
 
 
 def _misfit(model: DesignModel, history: History, theta: Tensor, log_weights: Tensor) -> Tensor:
