@@ -73,6 +73,7 @@ class Ascent:
         """End the work on the plan alone. A network that explores starts afresh, or it would stay with the plan."""
         if self.explore:
             self.network.plan.zero_()
+            self.network.decoder.get_submodule("4").reset_parameters()  # type: ignore[operator]
 
     def update(self, done: float) -> None:
         """Improve the whole network."""
