@@ -83,5 +83,6 @@ class AdaptiveDesign:
 
     def tell(self, design: Tensor, outcome: Tensor) -> None:
         """Record an experiment, asked for or not. An impossible outcome raises an error and is not recorded."""
-        self.policy.posterior((*self.history, (design, outcome)))
-        self.history += (self.policy.observation(design, outcome),)
+        history = (*self.history, self.policy.observation(design, outcome))
+        self.policy.posterior(history)
+        self.history = history
