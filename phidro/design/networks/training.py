@@ -4,7 +4,7 @@ import copy
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from rich.console import Console
@@ -27,7 +27,8 @@ from phidro.distributions import declared_support, finite_support
 from phidro.seeding import next_seed, seeded
 
 # The shares of training after which the static plan is settled, and each kind of network has had its trial.
-_EXCHANGED, _PLANNED, _ASCENDED, _IMITATED = 0.05, 0.12, 0.2, 0.3
+_PLANNED, _ASCENDED, _IMITATED = 0.1, 0.2, 0.3
+_EXCHANGE_SHARE = 0.05  # of the budget: the most that a further turn of the exchange may cost
 _FEWEST_EXCHANGES, _MOST_EXCHANGES, _CHECKPOINTS = 4, 6, 3
 _WORTH_A_MODEL = 0.2  # nats that a posterior network must lead by, since it is slower and needs more than its file
 _MOST_BATCHES = 8  # of rollouts, to compare two networks
@@ -56,7 +57,8 @@ def train_policy(
         likelihood: the distribution of one experiment's outcome, or a `Simulator`.
         bounds: (2, d), the box of the designs. Training runs on its device.
         steps: how many experiments there will be.
-        seconds: the time to train for. The learning rate falls as it runs out.
+        seconds: the time for updates. The learning rate falls as it runs out. The search for a static plan and the
+            comparisons of networks come on top.
         iterations: a number of updates, in place of the time. Only then does a seed always give the same policy.
         rollouts: simulated runs for each update.
         contrasts: other parameters weighed against each.
@@ -72,7 +74,7 @@ def train_policy(
     model = with_density(model, space.spread, seed)
     with seeded(seed), Progress(console=console, disable=not (progress and console.is_terminal)) as bar:
         task = bar.add_task("Training", total=1)
-        budget = _Budget(seconds, iterations, lambda done: bar.update(task, completed=done))
+        budget = _Budget(iterations or seconds, iterations is None, lambda done: bar.update(task, completed=done))
         pilot, designs = model.prior.sample(_PILOT).to(space.points.device), space.spread(_PILOT)
         outcomes, family = model.simulate(pilot, designs)[0], model.outcomes(pilot, designs)
         bound = TrainingBound(model, pilot, family, rollouts, contrasts)
@@ -95,28 +97,24 @@ def train_policy(
 
 @dataclass
 class _Budget:
-    """Says what share of the time, or of the iterations, is spent."""
+    """Counts the time, or the iterations, of the updates alone, so that slow work between them starves no network."""
 
-    seconds: float
-    iterations: int | None
+    total: float
+    timed: bool
     report: Callable[[float], None]
-    count: int = 0
-    started: float = field(default_factory=time.monotonic)
+    spent: float = 0.0
 
     @property
     def done(self) -> float:
-        return self.count / self.iterations if self.iterations else (time.monotonic() - self.started) / self.seconds
-
-    def affords(self, share: float, iterations: int) -> bool:
-        """Whether work that is worth some iterations fits within a share. Timed work need only start within it."""
-        return iterations < share * self.iterations if self.iterations else self.done < share
+        return self.spent / self.total
 
     def until(self, share: float, iterations: int = 1) -> Iterator[float]:
         """Yield the share that is spent, before each update that counts for some iterations."""
-        while (done := self.done) < share:
-            self.report(done)
-            yield done
-            self.count += iterations
+        while self.done < share:
+            self.report(self.done)
+            started = time.monotonic()
+            yield self.done
+            self.spent += time.monotonic() - started if self.timed else iterations
 
 
 def _train(ascent: Ascent, imitation: Imitation | None, budget: _Budget) -> Network:
@@ -137,8 +135,11 @@ def _train(ascent: Ascent, imitation: Imitation | None, budget: _Budget) -> Netw
         return kept[0]
 
     for turn in range(_MOST_EXCHANGES):
-        if turn < _FEWEST_EXCHANGES or budget.affords(_EXCHANGED, 2 * 2**turn):
-            ascent.exchange(turn)
+        started = time.monotonic()
+        ascent.exchange(turn)
+        cost = time.monotonic() - started if budget.timed else 2 ** (turn + 1)  # the next would cost twice as much
+        if turn + 1 >= _FEWEST_EXCHANGES and 2 * cost > _EXCHANGE_SHARE * budget.total:
+            break
     ascend(ascent.update_plan, _PLANNED, 0, _PLANNED)
     ascent.leave_plan()
     ascend(ascent.update, _ASCENDED, _IMITATED, 1)
