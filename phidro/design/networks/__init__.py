@@ -1,1 +1,1 @@
-"""Policies that are trained beforehand, so that each decision takes a millisecond or two."""
+"""Policies that are trained beforehand, so that each decision is quick."""
