@@ -1,6 +1,5 @@
 """What any torch distribution can tell: its possible values, their log-densities, and draws from uniform numbers."""
 
-import copy
 import math
 from contextlib import suppress
 from itertools import product
@@ -9,6 +8,8 @@ import torch
 from torch import Tensor
 from torch import distributions as dist
 from torch.distributions import Distribution, constraints
+
+_NEGLIGIBLE = -12  # the log-probability of a count
 
 
 def innermost(distribution: Distribution) -> Distribution:
@@ -73,13 +74,30 @@ def finite_support(distribution: Distribution, example: Tensor, limit: int) -> T
     return None
 
 
+def likely_counts(distribution: Distribution, example: Tensor, limit: int) -> Tensor | None:
+    """As `finite_support`, for counts with no upper bound: stop where every member of the batch finds them too rare."""
+    base, event = innermost(distribution), distribution.event_shape
+    unbounded = declared_support(distribution) is constraints.nonnegative_integer
+    if not unbounded or base.event_shape or defined_by(base, "mean") is Distribution:
+        return None
+    top = 3 + 3 * base.mean.max().item()
+    while top + 1 <= limit ** (1 / event.numel()):
+        if log_density(base, example.new_tensor(int(top))).max() < _NEGLIGIBLE:
+            return torch.cartesian_prod(*[torch.arange(int(top))] * event.numel()).reshape(-1, *event).to(example)
+        top *= 1.5
+    return None
+
+
 def _all_last(mask: Tensor, dims: int) -> Tensor:
     return mask.flatten(-dims).all(-1) if dims > 0 else mask
 
 
 def log_density(distribution: Distribution, value: Tensor) -> Tensor:
     """Return `log_prob`, but -inf outside the support, where torch raises an error or returns nonsense."""
-    inside, base = contains(distribution, value), innermost(distribution)
+    base = innermost(distribution)
+    if declared_support(base) is constraints.real and not isinstance(base, dist.TransformedDistribution):
+        return _unvalidated(distribution).log_prob(value)
+    inside = contains(distribution, value)
     if isinstance(base, dist.Categorical):  # its values are used as indices
         value = value.clamp(0, base.param_shape[-1] - 1)
     log_prob = _unvalidated(distribution).log_prob(value)
@@ -87,9 +105,9 @@ def log_density(distribution: Distribution, value: Tensor) -> Tensor:
 
 
 def _unvalidated(distribution: Distribution) -> Distribution:
-    clone = copy.copy(distribution)
-    parts = {name: _unvalidated(part) for name, part in vars(clone).items() if isinstance(part, Distribution)}
-    vars(clone).update(parts, _validate_args=False)
+    clone, state = object.__new__(type(distribution)), vars(distribution)  # several times faster than copy.copy
+    parts = {name: _unvalidated(part) for name, part in state.items() if isinstance(part, Distribution)}
+    vars(clone).update(state | parts, _validate_args=False)
     return clone
 
 
