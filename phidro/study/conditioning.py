@@ -37,10 +37,8 @@ def neighbours(rows: Sequence[Row], weights: Sequence[float], known: Row, space:
     others = np.hstack([points[:-1, span] for name, span in space.spans.items() if name not in known])
     if 0 < alike <= 2 and _stand_apart(others[counted], away < _OTHER_LEVEL):
         return (distances(np.array([-1]), list(known))[0] < _OTHER_LEVEL).tolist()
-    probes, events = (
-        counted[away.argsort(kind="stable")][: min(alike if alike > 1 else len(away), _PROBES)],
-        _events(others),
-    )
+    probes = counted[away.argsort(kind="stable")][: min(alike if alike > 1 else len(away), _PROBES)]
+    events = _events(others)
 
     def best_by(names: list[str]) -> _Neighbourhood:
         return _Neighbourhood(*_cross_validated(distances(probes, names), probes, events, masses), names)

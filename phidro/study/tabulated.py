@@ -1,6 +1,7 @@
 """A few weighted contexts, in plain form, that stand for a distribution, for a kernel density or for many contexts."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,25 +40,23 @@ def conditional(reference: Distribution, space: Space, known: Row, others: Space
         (values, masses), *independent = tabulate(reference, 2 * _TABLE)
         if independent:
             return None
-        kinds = list(space.parameters.items())
-        gaps = torch.stack(
-            [_gaps(*kinds[j], values[:, j], known) for j in range(len(kinds)) if kinds[j][0] in known], -1
-        )
+        draws = dict(zip(space.parameters, values.T, strict=True))
+        gaps = torch.stack([_gaps(draws[name], value, space.parameters[name]) for name, value in known.items()], -1)
         distances = gaps.square().sum(-1)
         furthest = distances.kthvalue(min(_NEAREST, len(masses))).values
         kept = distances <= furthest.clamp(max=distances.min() + _OTHER_LEVEL if distances.min() > 0 else 0)
         spans, columns = [_range(*named) for named in others.parameters.items()], []
         for (name, kind), span in zip(others.parameters.items(), spans, strict=True):
-            column = values[kept, list(space.parameters).index(name)]
+            column = draws[name][kept]
             columns.append(span.confine(column if by_position(kind) else _detrended(column, gaps[kept])))
         values, masses = condense([Table.of(torch.stack(columns, -1), masses[kept])], n)
     restored = [span.restore(column) for span, column in zip(spans, values.T, strict=True)]
     return _as_rows(torch.stack(restored, -1), others), masses.tolist()
 
 
-def _gaps(name: str, kind: Parameter, draws: Tensor, known: Row) -> Tensor:
+def _gaps(draws: Tensor, known: Any, kind: Parameter) -> Tensor:
     """Return how far each draw is from the known value, in standard deviations."""
-    value = _as_numbers([known[name]], kind)[0] if by_position(kind) else known[name]
+    value = _as_numbers([known], kind)[0] if by_position(kind) else known
     gaps = (draws.round() if isinstance(kind, Integer) else draws) - value
     return _OTHER_LEVEL * gaps.sign() if isinstance(kind, Categorical) else gaps / (draws.std() or 1)
 
@@ -99,10 +98,9 @@ def smoothed(rows: list[Row], space: Space, bandwidth: float | None, n: int, see
 
 def condensed(rows: list[Row], weights: list[float], space: Space, n: int, seed: int) -> Weighted:
     """Return about n contexts that stand for many. Those that have no weight are kept as they are."""
+    table = Table.of(_as_points(rows, space), torch.tensor(weights, dtype=torch.float64))
     with seeded(seed):
-        some, masses = _condensed(
-            Table.of(_as_points(rows, space), torch.tensor(weights, dtype=torch.float64)), space, n
-        )
+        some, masses = _condensed(table, space, n)
     weightless = [row for row, weight in zip(rows, weights, strict=True) if not weight]
     return some + weightless, masses + [0.0] * len(weightless)
 
