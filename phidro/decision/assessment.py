@@ -41,11 +41,12 @@ def figures(recommender: Recommender, x: Tensor) -> Figures:
     safe = recommender.models.is_safe(shortlist)
     entered = ~repeats(shortlist) & (safe | ~safe.any(-1, keepdim=True))  # one that is likely to fail is never best
     regions = _regions(task, shortlist, joint, entered)
-    leaders = _likeliest(_chances(task, entered, joint, regions))[:, :_LEADERS]
+    chances = _chances(task, entered, joint, regions)
+    leaders = _likeliest(chances)[:, :_LEADERS]
     if not in_full:
         joint = samples.refined(joint, leaders)
-    chances = _chances(task, entered, joint, regions)
-    leaders = take(leaders, _likeliest(take(chances, leaders)))
+        chances = _chances(task, entered, joint, regions)
+        leaders = take(leaders, _likeliest(take(chances, leaders)))
 
     values, means = take(joint, leaders).unbind(-1)
     met, (goals, feasible) = task.split(values)[1] >= 0, task.judge(joint[..., 0])
@@ -99,9 +100,10 @@ class _JointSamples:
 def _wins(task: Task, entered: Tensor, joint: Tensor) -> tuple[Tensor, Tensor]:
     """Return each decision's share of the win in each sample, and whether it meets the limits there."""
     goals, feasible = task.judge(joint[..., 0])
-    values = goals[..., 0].where(feasible & entered[..., None], -torch.inf)
+    feasible = feasible & entered[..., None]
+    values = goals[..., 0].where(feasible, -torch.inf)
     winners = (values > values.amax(1, keepdim=True) - 1e-9).to(values)  # several can tie at the end of a range
-    return winners / winners.sum(1, keepdim=True).clamp(min=1), feasible & entered[..., None]
+    return winners / winners.sum(1, keepdim=True).clamp(min=1), feasible
 
 
 def _regions(task: Task, shortlist: Tensor, joint: Tensor, entered: Tensor) -> Tensor:

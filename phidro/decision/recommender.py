@@ -79,7 +79,7 @@ class Recommender:
         search, ranked = self.task.search, self._rank(screen := self.screen(tradeoff))
         if (affordable := _WORK // self.samples.cost) < _SHORTLIST[0]:
             return ranked[:, :1]
-        if screen.has_limits and not search.domain.is_enumerated:
+        if self.task.has_limits and not search.domain.is_enumerated:
             for _ in range(2):
                 ranked = self._rank(screen := self._corrected(screen, ranked[:, :1]))
         # The rays share the work, and leave most of it for their winners, which are all sampled in full.
@@ -146,8 +146,8 @@ class Recommender:
             order = best_first(nearest)[:, : min(8 * _LISTED_CONTENDERS, int(nearest.isfinite().sum()))]
             every = domain.at(order)
             found = distinct(_unique(found), every, 0, min(_WORK // self.samples.cost, 4 * _LISTED_CONTENDERS))
-        found, limited = _unique(found), task.n_goals < len(task.objectives)
-        values = self.samples.values(found) if limited else self.samples.medians(found)[:, :, None]
+        found = _unique(found)
+        values = self.samples.values(found) if task.has_limits else self.samples.medians(found)[:, :, None]
         goals, margins = task.split(values)
         chances = (margins >= 0).all(-1).double().mean(-1)
         if chances.max() < 0.5:  # the likeliest to meet the limits or, if none has a chance, the nearest

@@ -73,17 +73,16 @@ class RobustSamples:
 
     def score(self, tradeoff: Tradeoff | None, n: int, rough: bool = False) -> Score:
         """Return the median of the goal, which is what ``recommend`` prints, less a wall if a limit is in doubt."""
-        limited = self.task.n_goals < len(self.task.objectives)
 
         def score(x: Tensor) -> Tensor:
-            if limited and not rough:
+            if self.task.has_limits and not rough:
                 goals, margins = self.task.split(self.values(x, n))
                 medians = median(goals.mT)
             else:
                 goals, margins = self.task.split(self.of(self.outcomes(x, n, rough=rough)))
                 medians = quantile(goals.mT)
             total = medians[..., 0] if tradeoff is None else tradeoff(medians)
-            if not limited:
+            if not self.task.has_limits:
                 return total
             deviations = (margins.var(2, keepdim=True) + BLURS[-1] ** 2).sqrt()
             return total - wall(quantile((margins / deviations).amin(-1), DOUBT))

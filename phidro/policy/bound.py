@@ -81,10 +81,10 @@ class ScalarisedBound(Score):
     steps: int = 0
 
     def __post_init__(self) -> None:
-        self._studies, self.has_limits = len(self.task.ball.balls), self.task.n_goals < len(self.task.balls)
+        self._studies = len(self.task.ball.balls)
         searches = 1 if self.tradeoff is None else len(self.tradeoff.origin) // self._studies
         self.block_size = max(min(gp.block_size for gp in self.gps) // searches, 1)
-        self.steps = max(self.steps, _STEPS_ALONG_A_WALL * self.has_limits)
+        self.steps = max(self.steps, _STEPS_ALONG_A_WALL * self.task.has_limits)
 
     def function(self, x: Tensor) -> Tensor:  # type: ignore[override]
         parts = [self._of(x, place) for place in range(len(self.task.objectives))]
@@ -95,7 +95,7 @@ class ScalarisedBound(Score):
         return total
 
     def ascend(self, starts: Tensor, region: Region) -> Tensor:
-        for blur in BLURS if self.has_limits else [self.blur]:
+        for blur in BLURS if self.task.has_limits else [self.blur]:
             starts = Score.ascend(replace(self, blur=blur), starts, region)
         return starts
 

@@ -107,6 +107,10 @@ class Task:
     def n_goals(self) -> int:
         return sum(not each.objective.is_limit for each in self.objectives)
 
+    @property
+    def has_limits(self) -> bool:
+        return self.n_goals < len(self.objectives)
+
     @cached_property
     def balls(self) -> list[Balls]:
         """The adversary of each objective."""
