@@ -93,7 +93,7 @@ class AcquisitionPolicy(GuidedPolicy):
     context: Callable | None
 
     @classmethod
-    def of(cls, task: Task, models: Models, chooses_contexts: bool, **parts: Any) -> Self:
+    def of(cls, task: Task, models: Models, outcomes_count: bool, **parts: Any) -> Self:
         return cls(task, replace(models, posteriors=[each.gaussian for each in models.posteriors]), **parts)
 
     def _ranked(self, planned: Tensor) -> Tensor:
@@ -267,10 +267,10 @@ class LookAhead(UpperConfidenceBound):
         return self._pairs.gains(shifts.flatten(2)).unflatten(1, shifts.shape[2:])
 
 
-def default_policy(task: Task, models: Models, chooses_contexts: bool) -> GuidedPolicy:
+def default_policy(task: Task, models: Models, outcomes_count: bool) -> GuidedPolicy:
     """Return the bound, which takes turns with the look-ahead for one plain goal whose contexts are chosen."""
     plain = len(task.objectives) == 1 and task.objectives[0].target is None
-    return (LookAhead if chooses_contexts and plain else UpperConfidenceBound)(task, models)
+    return (LookAhead if not outcomes_count and plain else UpperConfidenceBound)(task, models)
 
 
 @contextmanager

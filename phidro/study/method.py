@@ -59,7 +59,7 @@ class Parts(NamedTuple):
     """What a method builds, and what these parts can do. The loop asks nothing else about them."""
 
     surrogate: Surrogate
-    policy: Callable[[Task, Models, bool], GuidedPolicy] | None  # its last argument says whether contexts are chosen
+    policy: Callable[[Task, Models, bool], GuidedPolicy] | None  # its last argument says whether outcomes count
     batchable: bool  # whether they take many studies at once
     any_objectives: bool  # whether they know of limits, targets, several goals and errors in x
     keeps_contexts: bool  # whether the adversary has the contexts of the study's ball, and reaches no others

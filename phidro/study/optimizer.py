@@ -51,6 +51,8 @@ class Optimizer:
             a dict with one for each; or, from the contexts observed, ``None`` (all), ``SlidingWindow`` or
             ``KernelDensity``.
         choose_context: Whether ``ask`` picks the context too, as in a simulator or a lab. Needs a given reference.
+        outcomes_count: Whether every experiment's own outcome matters, as in a live system, or only the final answer.
+            By default it does when the world sets the contexts, and does not with ``choose_context``.
         maximize: Whether large outcomes are good, for a single one that has no goal of its own.
         constraints: Linear constraints that every suggested or recommended decision satisfies.
         forbidden: Combinations of values that are never suggested or recommended, each a dict. A value may be a list.
@@ -75,6 +77,7 @@ class Optimizer:
         seed: int = 0,
         reference: GivenReference | ObservedReference = None,
         choose_context: bool = False,
+        outcomes_count: bool | None = None,
         maximize: bool = True,
         constraints: Sequence[LinearConstraint] = (),
         forbidden: Sequence[Mapping[str, Any]] = (),
@@ -97,7 +100,8 @@ class Optimizer:
         for name, count, least in [*counts, ("refit_every", refit_every, 1)]:
             if not (isinstance(count, Integral) and count >= least):
                 raise ValueError(f"{name} must be a whole number >= {least}, got {count!r}.")
-        for name, flag in [("maximize", maximize), ("choose_context", choose_context)]:
+        counting = not choose_context if outcomes_count is None else outcomes_count
+        for name, flag in [("maximize", maximize), ("choose_context", choose_context), ("outcomes_count", counting)]:
             if flag not in (True, False):
                 raise ValueError(f"{name} must be True or False, got {flag!r}.")
         observed = isinstance(reference, ObservedReference)
@@ -118,7 +122,7 @@ class Optimizer:
         chosen, device = choose_context and bool(contexts), usable(device)
         noise = InputNoise(input_noise, decisions) if input_noise else None
         n_contexts, most = _room_for_contexts(n_contexts, noise, distance)
-        shared = search_space, space.parameters, outcomes, distance, chosen, input_noise, refit_every, device
+        shared = search_space, space.parameters, outcomes, distance, chosen, counting, input_noise, refit_every, device
         self._state = StudyState(
             history=History(decisions, space, list(outcomes), wanted_of(outcomes), chosen),
             outcomes=outcomes,
@@ -126,6 +130,7 @@ class Optimizer:
             search_space=search_space,
             reference=Reference(reference, space, n_contexts, int(seed), most),
             chooses_contexts=chosen,
+            outcomes_count=bool(counting),
             divergence=distance,
             rule=rule,
             noise=noise,

@@ -40,6 +40,7 @@ class StudyState:
     search_space: SearchSpace
     reference: Reference
     chooses_contexts: bool
+    outcomes_count: bool
     divergence: Divergence
     rule: RadiusRule
     noise: InputNoise | None

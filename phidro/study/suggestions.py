@@ -130,7 +130,7 @@ def _policy(group: Group, phase: str, n: int, ball: Balls | None, unfinished: Un
     if phase == "guided":
         assert ball is not None
         assert first.parts.policy is not None
-        return first.parts.policy(*group.modelled(ball), first.chooses_contexts).after(unfinished)
+        return first.parts.policy(*group.modelled(ball), first.outcomes_count).after(unfinished)
     lines = group.stack([state.history.encoded[:, : first.history.width] for state in group.states])
     if phase == "random":
         seeds = [member.seed for member in group.members]
