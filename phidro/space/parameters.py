@@ -15,11 +15,11 @@ import torch
 from torch import Tensor
 
 from phidro.devices import Constant
+from phidro.space.descriptors import features_of
 
 Row = dict[str, Any]
 
 _LARGEST = 1e100  # the model squares these numbers
-_MOST_DESCRIPTORS = 8  # more are reduced to so many principal components
 
 
 def as_number(value: Any) -> float:
@@ -295,16 +295,8 @@ class Categorical:
 
     @cached_property
     def features(self) -> np.ndarray:
-        """The descriptors that vary, each with the same spread, within [0, 1]: ``(size, k)``."""
-        table = np.array(self.descriptors or [()] * self.size, dtype=float)
-        table = table[:, np.ptp(table, axis=0) > 0]
-        if not table.size:
-            return table
-        table = (table - table.mean(0)) / table.std(0)
-        if table.shape[1] > _MOST_DESCRIPTORS:
-            left, sizes, _ = np.linalg.svd(table, full_matrices=False)
-            table = (left * sizes)[:, sizes > 1e-6 * sizes[0]][:, :_MOST_DESCRIPTORS]
-        return (table - table.min(0)) / np.ptp(table, axis=0).max()
+        """What the model gets of the descriptors, ``(size, k)``."""
+        return features_of(np.array(self.descriptors or [()] * self.size, dtype=float))
 
     def check(self, value: Any) -> Hashable:
         if not isinstance(value, str) and pd.isna(value) is True:  # a DataFrame may hold a level of None as NaN

@@ -149,7 +149,8 @@ class GPPrior:
             # The levels of an input share its prior. The data may give their descriptors nearly all the say, or none.
             share = (_OWN_SHARE if each.kind == "levels" else 1 - _OWN_SHARE) if each.described else 1
             centre[place] = -math.log(each.spread * math.sqrt(n / 2 / share))
-            loadings[shared, place], loadings[own, place] = 0.75 if each.described else 0.5, 0.25
+            loadings[shared, place] = 0.75 if each.described else 0.5
+            loadings[own, place] = 0.5 if each.kind == "descriptors" else 0.25  # many a descriptor is idle
             own += 1
         centre[8 + self.d_x :] -= 100 * self.blind
         return centre, loadings
