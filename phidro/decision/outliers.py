@@ -1,7 +1,10 @@
 """Outcomes that the other rows cannot explain. They are only named, and count like any other."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +16,9 @@ from phidro.surrogate.default import DefaultPosterior
 
 _DOUBTFUL, _SURPRISING = 3.5, 6.0  # standard deviations of the prediction from the other rows
 _FEWEST = 5  # rows that another is judged against
+_APART = 3  # the largest of log-normal outcomes is seldom so many times the next
+_ENDS = (0, 0.05, 0.95, 1)  # the quantiles at which outcomes may pile up; a wrong sign lies beyond the pile
+_WIDTHS = (0.02, 0.1, 0.25, 0.5, 0.9)  # the quantiles of the distance from there at which a logarithm may take over
 _BLOCK = 500  # rows that are predicted from each other
 
 
@@ -24,16 +30,19 @@ def surprising_rows(observations: Observations) -> list[list[int]]:
     """
     absurd = [_penalties(outcomes) for outcomes in observations.sign * observations.outcomes.numpy()]
     usual = {study: np.delete(np.arange(observations.points.shape[1]), rows) for study, rows in enumerate(absurd)}
-    doubtful = _beyond(_DOUBTFUL, observations, usual, usual)
+    doubtful = _named(partial(_outliers, scale=_Scale(), threshold=_DOUBTFUL), observations, usual, usual)
     others = {study: np.setdiff1d(usual[study], rows) for study, rows in doubtful.items() if rows}
-    found = _beyond(_SURPRISING, observations, usual, others)
+    found = _named(_mistakes, observations, usual, others)
     return [sorted(rows + found.get(study, [])) for study, rows in enumerate(absurd)]
 
 
-def _beyond(
-    threshold: float, observations: Observations, judged: dict[int, np.ndarray], fitted: dict[int, np.ndarray]
+def _named(
+    test: Callable[[np.ndarray, np.ndarray], list[int]],
+    observations: Observations,
+    judged: dict[int, np.ndarray],
+    fitted: dict[int, np.ndarray],
 ) -> dict[int, list[int]]:
-    """Return the outliers among some rows of some studies, under GPs that are fitted to others."""
+    """Return those of some rows of some studies that a test names, under GPs that are fitted to others."""
     groups, found = defaultdict(list), {study: list[int]() for study in fitted}
     for study, rows in fitted.items():
         groups[len(rows), len(judged[study])].append(study)
@@ -47,9 +56,9 @@ def _beyond(
             points, outcomes = take(some.points, some_rows).to(some.device), take(some.outcomes, some_rows)
             covariances = kernel_between(kernel, points, points)
             covariances.diagonal(dim1=1, dim2=2).add_(kernel.hyperparameters.noise[:, 0])
-            centred = (outcomes - outcomes.median(-1, keepdim=True).values).numpy()
-            for study, its, covariance, y in zip(studies, some_rows, covariances.cpu().numpy(), centred, strict=True):
-                found[study] += its[_outliers(covariance, y, threshold)].tolist()
+            each = zip(studies, some_rows.numpy(), covariances.cpu().numpy(), outcomes.numpy(), strict=True)
+            for study, its, covariance, y in each:
+                found[study] += its[test(covariance, y)].tolist()
     return found
 
 
@@ -65,13 +74,71 @@ def _penalties(outcomes: np.ndarray) -> list[int]:
     return []
 
 
-def _outliers(covariance: np.ndarray, outcomes: np.ndarray, threshold: float) -> list[int]:
+def _mistakes(covariance: np.ndarray, outcomes: np.ndarray) -> list[int]:
+    """Return the outliers that the long tail of a skewed outcome does not account for.
+
+    Mistakes are few, so the scale is chosen without the worst few rows. A logarithm also shrinks a slipped decimal
+    point in the tail, which therefore counts if it stands apart from all the rest.
+    """
+    if not (rows := _outliers(covariance, outcomes, _Scale(), _SURPRISING)):
+        return []
+    few = max(3, len(outcomes) // 20)
+    others = np.delete(np.arange(len(outcomes)), rows[:few])
+    scale = _likeliest_scale(covariance[np.ix_(others, others)], outcomes[others])
+    apart = set(rows) & {*_apart(outcomes, few), *_apart(-outcomes, few)}
+    return [*apart.union(_outliers(covariance, outcomes, scale, _SURPRISING))]
+
+
+def _apart(outcomes: np.ndarray, most: int) -> list[int]:
+    """Return the rows of the largest few outcomes, if they are several times as far above the median as the next."""
+    order = np.argsort(-outcomes)[: most + 1]
+    heights = outcomes[order] - np.median(outcomes)
+    gaps = np.flatnonzero(heights[:-1] > _APART * heights[1:])
+    return order[: gaps.max(initial=-1) + 1].tolist()
+
+
+class _Scale(NamedTuple):
+    """width asinh((y - end) / width), which is even near an end where outcomes pile up and logarithmic far from it."""
+
+    end: float = 0.0
+    width: float | None = None  # without one, outcomes stay as they are
+
+    def __call__(self, y: np.ndarray) -> np.ndarray:
+        return y if self.width is None else self.width * np.arcsinh((y - self.end) / self.width)
+
+    def slope(self, y: np.ndarray) -> np.ndarray:
+        return np.ones_like(y) if self.width is None else self.width / np.hypot(y - self.end, self.width)
+
+    def inverse(self, g: np.ndarray) -> np.ndarray:
+        return g if self.width is None else self.end + self.width * np.sinh(np.clip(g / self.width, -200, 200))
+
+
+def _likeliest_scale(covariance: np.ndarray, outcomes: np.ndarray) -> _Scale:
+    """Return the scale on which the outcomes are most like a draw with this covariance, as Box and Cox (1964) do."""
+    values, precision = np.unique(outcomes), np.linalg.inv(covariance)
+    if len(values) == 1:
+        return _Scale()
+
+    def misfit(scale: _Scale) -> float:
+        g = scale(outcomes)
+        g = g - np.median(g)
+        return np.log(g @ precision @ g) / 2 - np.log(scale.slope(outcomes)).mean()
+
+    ends = np.quantile(outcomes, _ENDS, method="nearest")
+    skewed = [_Scale(end, width) for end in ends for width in np.quantile(abs(values[values != end] - end), _WIDTHS)]
+    return min([_Scale(), *skewed], key=misfit)
+
+
+def _outliers(covariance: np.ndarray, outcomes: np.ndarray, scale: _Scale, threshold: float) -> list[int]:
     """Remove the most surprising row again and again, and return those up to the last that was beyond the threshold.
 
-    Several wrong rows can hide each other, so it goes on past one that is not (Rosner, 1983). The scale of the
-    covariance is estimated anew from the rows that are left.
+    Several wrong rows can hide each other, so it goes on past one that is not (Rosner, 1983). The size of the
+    covariance is estimated anew from the rows that are left. A pile of equal outcomes, such as zeros, says nothing of
+    how the others scatter, and counts as one row.
     """
-    precision, y = np.linalg.inv(covariance), outcomes.copy()
+    scaled = scale(outcomes)
+    centred = scaled - np.median(scaled)
+    precision, y = np.linalg.inv(covariance), centred.copy()
     misses_among_all = precision @ y / precision.diagonal()
     left, removed, found, misses = np.ones(len(y), dtype=bool), list[int](), 0, y
     for n in range(len(y) - 1, max(len(y) - 1 - len(y) // 4, _FEWEST - 1), -1):
@@ -81,11 +148,13 @@ def _outliers(covariance: np.ndarray, outcomes: np.ndarray, threshold: float) ->
         precision -= np.outer(variance * precision[row], precision[row])
         left[row], y[row] = False, 0
         removed.append(row)
-        alpha, spread = precision @ y, y[left].max() - y[left].min()
-        deviation = max(variance * (y @ alpha) / n, 0) ** 0.5
+        alpha, spread = precision @ y, np.ptp(outcomes[left])
+        piled = np.unique(outcomes[left], return_counts=True)[1].max()
+        deviation = max(variance * (y @ alpha) / (n - piled + 1), 0) ** 0.5
         # A miss that is small beside the spread of the outcomes is a kink that the kernel cannot follow.
-        if spread > 0 and abs(miss) > threshold * max(deviation, 0.05 * spread):
-            found, misses = len(removed), outcomes - covariance @ alpha
+        large = abs(outcomes[row] - scale.inverse(scaled[row] - miss)) > threshold * 0.05 * spread > 0
+        if large and abs(miss) > threshold * deviation:
+            found, misses = len(removed), centred - covariance @ alpha
         elif abs(miss) < 2 * deviation and len(removed) > found + 10:
             break
     # Rows that bear each other out, as along a cliff, are no mistakes.

@@ -205,6 +205,26 @@ def test_the_slopes_of_a_narrow_peak_are_no_penalties():
     assert optimizer.recommend().suspects == []
 
 
+SKEWED = {  # outcomes from a signal and a noise, each of about unit size
+    "right": lambda signal, noise: np.exp(signal + 0.5 * noise),
+    "left": lambda signal, noise: 100 - 5 * np.exp(signal + 0.5 * noise),
+    "mostly zero": lambda signal, noise: np.where(noise > 1, 20 * np.exp(0.5 * signal), 0),
+    "mostly near zero": lambda signal, noise: np.where(noise > 0.8, 50 + 20 * signal, 0.3 * abs(noise)),
+}
+
+
+@pytest.mark.parametrize(
+    ("shape", "factor"),
+    [*product(SKEWED, [1, 10]), ("right", 100), ("right", -1), ("left", -1), ("mostly zero", -1e50)],
+)
+def test_the_long_tail_of_a_skewed_outcome_is_not_named_but_a_mistyped_value_is(shape, factor):
+    x, optimizer = np.linspace(0, 1, 100), make()
+    y = SKEWED[shape](np.sin(6 * x), np.random.default_rng(0).normal(size=100))
+    y[row := int(np.argsort(y)[-4])] *= factor
+    optimizer.tell(pd.DataFrame({"x": x, "c": np.arange(100) % 2, "y": y}))
+    assert optimizer.recommend().suspects == [row] * (factor != 1)
+
+
 def test_one_result_says_little_about_another_decision():
     optimizer = make(reference=LEVELS)
     optimizer.tell({"x": 0.9, "c": 0, "y": 50})
