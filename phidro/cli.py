@@ -100,8 +100,9 @@ def suggest(
         if not redirected:  # first, so that no row is added by a command that fails
             typer.echo(sheet.format(rows).encode(), nl=False)
         if append or redirected:
-            append_rows(data, sheet, rows, sys.stdout.fileno() if redirected else None)
-            typer.echo(f"{data}: added {len(rows)} pending.", err=True)
+            added = append_rows(data, sheet, rows, sys.stdout.fileno() if redirected else None)
+            where = f"row {added[0]}" if len(added) == 1 else f"rows {added[0]} to {added[-1]}"
+            typer.echo(f"{data}: added {len(added)} pending, in {where}.", err=True)
 
 
 @app.command()

@@ -73,8 +73,10 @@ def test_output_sent_to_the_end_of_the_data_file_continues_it(monkeypatch):
 
 @pytest.mark.parametrize("name", ["new.csv", "new.xlsx"])
 def test_append_starts_a_file_and_adds_to_it_the_rows_that_it_prints(name):
-    printed = [phidro("suggest", STUDY, name, "-n", "2", "--append").stdout for _ in range(2)]
-    Path("printed.csv").write_text("".join(printed))
+    results = [phidro("suggest", STUDY, name, "-n", n, "--append") for n in "31"]
+    said = [f"{name}: added 3 pending, in rows 2 to 4.", f"{name}: added 1 pending, in row 5."]
+    assert [result.stderr.splitlines()[-1] for result in results] == said
+    Path("printed.csv").write_text("".join(result.stdout for result in results))
     added, meant = (Study.load(STUDY).optimizer(each).history for each in (name, "printed.csv"))
     assert len(added) == 4
     assert added.equals(meant)

@@ -7,13 +7,16 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from phidro.campaign.grids import content_of, is_workbook
-from phidro.campaign.sheet import Sheet
+from phidro.campaign.sheet import RowName, Sheet
 from phidro.files import replace_file
 from phidro.space import Row
 
 
-def append_rows(path: Path, sheet: Sheet, rows: Sequence[Row], descriptor: int | None = None) -> None:
-    """Add rows to the file that ``sheet`` was read from, or start it. A shell may have opened it as ``descriptor``."""
+def append_rows(path: Path, sheet: Sheet, rows: Sequence[Row], descriptor: int | None = None) -> Sequence[RowName]:
+    """Add rows to the file that ``sheet`` was read from, or start it, and return their numbers there.
+
+    A shell may have opened the file as ``descriptor``.
+    """
     try:
         if is_workbook(path):
             from phidro.campaign.splicing import new_workbook, workbook_with
@@ -22,7 +25,8 @@ def append_rows(path: Path, sheet: Sheet, rows: Sequence[Row], descriptor: int |
             content = workbook_with(start, rows)
         else:
             content = sheet.content + sheet.format(rows, appending=True).encode()
-        _check(_reread(content, path, sheet).rows, [*sheet.rows, *rows])
+        extended = _reread(content, path, sheet)
+        _check(extended.rows, [*sheet.rows, *rows])
         if (content_of(path) if path.exists() else b"") != sheet.content:
             raise ValueError("it has changed since it was read; run the command again.")
         if is_workbook(path) or not path.exists():
@@ -32,6 +36,7 @@ def append_rows(path: Path, sheet: Sheet, rows: Sequence[Row], descriptor: int |
     except (OSError, ValueError) as error:
         kind = OSError if isinstance(error, OSError) else ValueError
         raise kind(f"Nothing was added to {path}: {error}") from error
+    return extended.numbers[len(sheet.rows) :]
 
 
 def _extend(target: Path | int, addition: bytes) -> None:

@@ -164,6 +164,7 @@ class Study(Document):
     radius: str
     reference: str | list[WeightedContext] = "observed"
     choose_context: bool = False
+    outcomes_count: bool | None = None
     constraints: list[Constraint] = Field(default=[], max_length=_MAX_NAMES)
     forbidden: list[dict[Text, _Texts]] = Field(default=[], max_length=_MAX_LISTED, fail_fast=True)
     candidates: Annotated[Any, _file_or(_Rows)] = None
@@ -184,6 +185,7 @@ class Study(Document):
             seed=self.seed,
             reference=self._reference(columns),
             choose_context=self.choose_context,
+            outcomes_count=self.outcomes_count,
             maximize=self.maximize,
             constraints=[LinearConstraint(**dict(constraint)) for constraint in self.constraints],
             forbidden=[_values(columns, entry, f"forbidden.{place}") for place, entry in enumerate(self.forbidden)],

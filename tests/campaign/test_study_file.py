@@ -143,6 +143,7 @@ def test_a_named_reference_weighs_the_contexts(load, reference, weights):
         ("0.5", "1\nforbidden: [{c: [a, =b]}]", "forbidden.0.c.1: '=b' could run as a formula"),
         ("high: 1", "high: 1, levels: [a]", "parameters.x: give either levels, or low and high"),
         ("high: 1", "high: 1.5, type: Integer", "parameters.x: 1.5 is not a whole number"),
+        ("0.5", "1\noutcomes_count: final", "outcomes_count: Input should be a valid boolean"),
         ("radius: 0.5", "", "radius: Field required"),
         ("radius: 0.5", "radius: 0,5", "Unknown radius '0,5'"),
         ("radius: 0.5", "radius: !!python/object/apply:float [1]", "radius: Input should be a valid string"),
@@ -163,6 +164,19 @@ def test_a_bad_study_is_refused_in_one_line_as_it_loads(load, old, new, message)
     with pytest.raises(ValueError, match=r"^[^\n]*study\.yaml[^\n]*$") as error:
         load(SMALL.replace(old, new))
     assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("lines", "count"),
+    [
+        ("", True),
+        ("outcomes_count: false", False),
+        ("choose_context: true", False),
+        ("choose_context: true\noutcomes_count: true", True),
+    ],
+)
+def test_outcomes_count_as_the_study_says_or_else_when_the_world_sets_the_contexts(load, lines, count):
+    assert load(f"{SMALL}reference: uniform\n{lines}").optimizer().state().outcomes_count is count
 
 
 def test_a_key_without_a_value_may_close_a_mapping(load):
