@@ -3,7 +3,7 @@
 import numpy as np
 import scipy
 
-_MOST_FEATURES = 8  # each has a length to be fitted
+_MOST_FEATURES = 16  # each has a length to be fitted
 _FAINT = 0.05  # of a column's variance; a component with less hardly moves two levels apart
 _STEPS = 10  # enough for a lone column among thousands of copies; more move a group's weight to its noisiest columns
 

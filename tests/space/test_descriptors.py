@@ -39,7 +39,7 @@ def test_a_few_unrelated_columns_stay_as_they_are():
 @pytest.mark.parametrize("shape", [(1, 3), (2, 1), (2, 50), (3, 9), (40, 200)])
 def test_a_table_of_any_shape_gives_few_features_within_the_unit_range(shape):
     features = features_of(np.random.default_rng(0).normal(size=shape))
-    assert features.shape == (shape[0], min(shape[0] - 1, shape[1], 8))
+    assert features.shape == (shape[0], min(shape[0] - 1, shape[1], 16))
     assert ((features >= 0) & (features <= 1)).all()
 
 
