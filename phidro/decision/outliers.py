@@ -28,7 +28,7 @@ def surprising_rows(observations: Observations) -> list[list[int]]:
     Such rows also distort the hyperparameters. So a first pass finds the doubtful ones, and these are judged by a GP
     that was fitted without them.
     """
-    absurd = [_penalties(outcomes) for outcomes in observations.sign * observations.outcomes.numpy()]
+    absurd = [[*{*_penalties(y), *_wrong_signs(y)}] for y in observations.sign * observations.outcomes.numpy()]
     usual = {study: np.delete(np.arange(observations.points.shape[1]), rows) for study, rows in enumerate(absurd)}
     doubtful = _named(partial(_outliers, scale=_Scale(), threshold=_DOUBTFUL), observations, usual, usual)
     others = {study: np.setdiff1d(usual[study], rows) for study, rows in doubtful.items() if rows}
@@ -72,6 +72,14 @@ def _penalties(outcomes: np.ndarray) -> list[int]:
         if apart and (count <= 3 or abs(penalty) > 1e9 * max(size, 1)):  # many values that shrink to 0 are a slope
             return np.flatnonzero(outcomes <= penalty).tolist()
     return []
+
+
+def _wrong_signs(outcomes: np.ndarray) -> list[int]:
+    """Return the few rows of an ordinary size that lie on the other side of a pile of zeros from all the rest."""
+    odd, usual = sorted((np.flatnonzero(outcomes < 0), np.flatnonzero(outcomes > 0)), key=len)
+    if not 0 < len(odd) <= min(3, len(usual) // _FEWEST) or (outcomes == 0).mean() < 0.25:
+        return []
+    return odd[abs(outcomes[odd]) > 0.3 * np.median(abs(outcomes[usual]))].tolist()
 
 
 def _mistakes(covariance: np.ndarray, outcomes: np.ndarray) -> list[int]:

@@ -141,6 +141,7 @@ def test_pending_rows_change_no_recommendation(reference):
         ("adhesion", [], 1),
         ("adhesion", [6], 10),
         ("adhesion", [2, 17], 10),
+        ("adhesion", [0, 2, 4, 6, 17, 23, 29], 10),
         ("hardener", [23], 10),
         ("adhesion", [0, 2, 4, 6, 17, 23, 29, 32, 49], -1e50),
     ],
@@ -215,7 +216,7 @@ SKEWED = {  # outcomes from a signal and a noise, each of about unit size
 
 @pytest.mark.parametrize(
     ("shape", "factor"),
-    [*product(SKEWED, [1, 10]), ("right", 100), ("right", -1), ("left", -1), ("mostly zero", -1e50)],
+    [*product(SKEWED, [1, 10]), ("right", 100), ("right", -1), ("left", -1), *product(["mostly zero"], [-1, -1e50])],
 )
 def test_the_long_tail_of_a_skewed_outcome_is_not_named_but_a_mistyped_value_is(shape, factor):
     x, optimizer = np.linspace(0, 1, 100), make()
