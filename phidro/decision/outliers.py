@@ -85,12 +85,12 @@ def _wrong_signs(outcomes: np.ndarray) -> list[int]:
 def _mistakes(covariance: np.ndarray, outcomes: np.ndarray) -> list[int]:
     """Return the outliers that the long tail of a skewed outcome does not account for.
 
-    Mistakes are few, so the scale is chosen without the worst few rows. A logarithm also shrinks a slipped decimal
-    point in the tail, which therefore counts if it stands apart from all the rest.
+    Mistakes are few, so the scale is chosen without an eighth of the rows at most. A logarithm also shrinks a slipped
+    decimal point in the tail, which therefore counts if it stands apart from all the rest.
     """
     if not (rows := _outliers(covariance, outcomes, _Scale(), _SURPRISING)):
         return []
-    few = max(3, len(outcomes) // 20)
+    few = max(3, len(outcomes) // 8)
     others = np.delete(np.arange(len(outcomes)), rows[:few])
     scale = _likeliest_scale(covariance[np.ix_(others, others)], outcomes[others])
     apart = set(rows) & {*_apart(outcomes, few), *_apart(-outcomes, few)}

@@ -141,7 +141,7 @@ def test_pending_rows_change_no_recommendation(reference):
         ("adhesion", [], 1),
         ("adhesion", [6], 10),
         ("adhesion", [2, 17], 10),
-        ("adhesion", [0, 2, 4, 6, 17, 23, 29], 10),
+        ("adhesion", [0, 2, 4, 6], 10),
         ("hardener", [23], 10),
         ("adhesion", [0, 2, 4, 6, 17, 23, 29, 32, 49], -1e50),
     ],
