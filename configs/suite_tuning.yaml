@@ -23,7 +23,11 @@ problems:
   - {name: suzuki, noise: 0, initial: 10, steps: 90}
   - {name: deoxyfluorination, noise: 0, initial: 10, steps: 90}
   - {name: arylation, noise: 0, initial: 10, steps: 90}
-methods: [phidro]
+methods:
+  - {name: outcomes count, use: phidro}
+  - {name: answer counts, use: phidro, choose_context: true}
+initial: 10
+steps: 90
 divergence: chi2
 radius: 0.5
 seeds: 64

@@ -17,7 +17,7 @@ from phidro.study.suggestions import MAX_BATCH
 
 _MAX_SEEDS = 10_000
 _MAX_SWEPT = 100
-_SWEEPABLE = ("divergence", "radius", "batch")  # beside the options
+_SWEEPABLE = ("divergence", "radius", "batch", "choose_context", "outcomes_count")  # beside the options
 
 
 def _plain_name(name: str) -> str:
@@ -66,7 +66,7 @@ class ProblemEntry(Entry):
 
 
 class MethodEntry(Entry):
-    """A method, which may have a ball and a batch size of its own, and may be limited to some of the problems.
+    """A method, which may replace some of the config's settings, and may be limited to some of the problems.
 
     ``options`` are the keyword arguments of the function that makes it.
     """
@@ -74,6 +74,8 @@ class MethodEntry(Entry):
     divergence: DivergenceName | None = None
     radius: Radius | None = None
     batch: Batch | None = None
+    choose_context: bool | None = None
+    outcomes_count: bool | None = None
     problems: list[str] | None = None
     options: dict[str, str | bool | int | float] = Field(default={}, max_length=50)
 
@@ -119,6 +121,7 @@ class Config(Document):
     reference: str = "known"
     contexts: PositiveInt = Field(default=256, le=10**6)
     choose_context: bool = False
+    outcomes_count: bool | None = None
     noise: NonNegativeFloat = 0.0
     batch: Batch = 1
     refit_every: PositiveInt = 1
@@ -153,7 +156,7 @@ class Config(Document):
                 raise ValueError(f"the problems of method {method.name!r} must be some of {problems}")
         if self.evaluation.radius is None and isinstance(self.radius, str):
             raise ValueError("radius is a rule, so give evaluation.radius: regret needs one fixed ball")
-        if self.choose_context and self.reference != "known":
+        if self.reference != "known" and any(self.user_of(method)[0] for method in self.methods):
             raise ValueError("choose_context needs 'reference: known'")
         for problem in problems:
             config = self.of(problem)
@@ -191,6 +194,12 @@ class Config(Document):
     def ball_of(self, method: MethodEntry) -> tuple[str, float | str]:
         """Return the divergence and the radius that a method works with."""
         return method.divergence or self.divergence, self.radius if method.radius is None else method.radius
+
+    def user_of(self, method: MethodEntry) -> tuple[bool, bool]:
+        """Return whether a method chooses the contexts, and whether its outcomes count: by default if it does not."""
+        chooses = self.choose_context if method.choose_context is None else method.choose_context
+        counts = self.outcomes_count if method.outcomes_count is None else method.outcomes_count
+        return chooses, not chooses if counts is None else counts
 
     @property
     def evaluation_ball(self) -> tuple[str, float]:

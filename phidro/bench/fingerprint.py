@@ -33,7 +33,7 @@ _PROBES = 64
 
 
 def of_values(problem: Problem) -> str:
-    """Cover a problem's ranges, its contexts and its values at some fixed points, to six digits of their sizes."""
+    """Cover a problem's ranges, contexts and outcomes, and its values at some fixed points, to six digits."""
     space, contexts, weights = Space(problem.parameters), problem.series or [], [1.0]
     if problem.reference is not None:
         reference = given_contexts(problem.reference, Space(problem.contexts), _PROBES, 0)
@@ -41,6 +41,9 @@ def of_values(problem: Problem) -> str:
     x = as_columns(problem.parameters, space.decode(space.sample(_PROBES, 0)))
     c = as_columns(problem.contexts, contexts)
     parts: list = [repr(problem.parameters), repr(problem.contexts)]
+    for name, outcome in () if isinstance(problem.outcome, str) else problem.outcome.items():
+        given = {key: value for key, value in vars(outcome).items() if value is not None}
+        parts += [name, {key: value if isinstance(value, str) else f"{value:.6g}" for key, value in given.items()}]
     for numbers in c, torch.tensor(weights), problem.outcomes(x, c[:: max(len(c) // _PROBES, 1)]):
         scale = float(f"{numbers.abs().max():.3g}") or 1
         parts += [scale, (numbers / scale).round(decimals=6) + 0.0]

@@ -5,13 +5,15 @@ import json
 import pkgutil
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from phidro.bench.landscapes import FAMILIES
 from phidro.bench.measured import MEASURED
 from phidro.bench.methods import METHODS
-from phidro.bench.problems import SYNTHETIC, Problem
+from phidro.bench.problems import SYNTHETIC, Problem, landscape
 from phidro.documents import hint
 from phidro.study import Method
 
@@ -20,7 +22,9 @@ T = TypeVar("T")
 
 def find_problem(name: str) -> Problem:
     """Return a built-in problem, or the user's own at ``module:attribute``."""
-    return _find(name, SYNTHETIC | MEASURED, Problem, {})
+    number = name.rpartition("_")[2]
+    names = (f"{family}_{number if number.isdecimal() else 2}" for family in FAMILIES)  # 2 is for a slip's hint
+    return _find(name, SYNTHETIC | MEASURED | {each: partial(landscape, each) for each in names}, Problem, {})
 
 
 def find_method(name: str, options: Mapping[str, Any] | None = None) -> Method:

@@ -1,4 +1,4 @@
-"""The search for a problem's best decision. It needs no gradient, so the function may have kinks and levels.
+"""The search for a problem's best decision, or its front. It needs no gradient, so there may be kinks and levels.
 
 Points lie in the unit cube, with one coordinate for each parameter.
 """
@@ -6,6 +6,7 @@ Points lie in the unit cube, with one coordinate for each parameter.
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+import moocore
 import numpy as np
 import scipy.optimize
 import scipy.spatial
@@ -21,11 +22,15 @@ _POPULATIONS, _GENERATIONS = (64, 32, 8), 16  # how many go on in each round, an
 _PEAKS = 4  # that are climbed to their tops
 _APART = 0.02  # of a range; nearer points count as one peak
 _RESTARTS = 8  # of Nelder-Mead, whose simplex can collapse on a kink
+_FRONT_ROUNDS, _OFFSPRING = 24, 1024  # of the search for a front, and the points that each round tries
 
 
 @dataclass(frozen=True)
 class Landscape:
-    """The value of every decision. ``function`` takes decisions in the form that a problem's function does."""
+    """The value of every decision. ``function`` takes decisions in the form that a problem's function does.
+
+    For ``front`` it gives a value for each goal, and -inf where a limit is broken.
+    """
 
     kinds: Mapping[str, Parameter]
     function: Callable[[Tensor], Tensor]
@@ -34,7 +39,8 @@ class Landscape:
         """Return the values of points, ``(..., parameters)``."""
         flat = points.reshape(-1, len(self.kinds)).T
         columns = [_column(kind, shares) for kind, shares in zip(self.kinds.values(), flat, strict=True)]
-        return self.function(torch.from_numpy(np.stack(columns, -1))).numpy().reshape(points.shape[:-1])
+        values = self.function(torch.from_numpy(np.stack(columns, -1))).numpy()
+        return values.reshape(points.shape[:-1] + values.shape[1:])
 
     def points(self, decisions: Sequence[Row]) -> np.ndarray:
         """Return where some decisions lie."""
@@ -66,6 +72,19 @@ class Landscape:
     def climb(self, starts: np.ndarray) -> float:
         """Return the highest value that a local search from any of the starts finds."""
         return self._zoom(starts) if len(self.kinds) == 1 else max(map(self._nelder_mead, starts))
+
+    def front(self) -> np.ndarray:
+        """Return points that no other beats on every goal. Each round takes steps of many lengths from those so far."""
+        generator = np.random.default_rng(0)
+        points = scipy.stats.qmc.Sobol(len(self.kinds), seed=generator).random(_SAMPLES)
+        kept = undominated(values := self(points))
+        for _ in range(_FRONT_ROUNDS if kept.any() else 0):
+            parents = generator.choice(points[kept], _OFFSPRING)
+            steps = 0.3 * 0.01 ** generator.random((_OFFSPRING, 1)) * generator.normal(size=parents.shape)
+            trials = (parents + steps).clip(0, 1)
+            points, values = np.vstack([points[kept], trials]), np.vstack([values[kept], self(trials)])
+            kept = undominated(values)
+        return points[kept]
 
     def _evolved(
         self, points: np.ndarray, values: np.ndarray, generator: np.random.Generator
@@ -100,6 +119,14 @@ class Landscape:
             if gain <= 1e-10 * (abs(best) + np.ptp(self(simplex))):
                 break
         return best
+
+
+def undominated(values: np.ndarray) -> np.ndarray:
+    """Return which rows are finite and beaten by no other. Of equal ones, that is the first."""
+    kept = np.isfinite(values).all(1)
+    if kept.any():
+        kept[kept] = moocore.is_nondominated(values[kept], maximise=True)
+    return kept
 
 
 def _column(kind: Parameter, shares: np.ndarray) -> np.ndarray:

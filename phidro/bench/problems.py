@@ -1,8 +1,8 @@
-"""What a benchmark problem is, and the test functions. All are maximised."""
+"""What a benchmark problem is, and the test functions, which are all maximised."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import product
 
 import torch
@@ -11,16 +11,21 @@ from torch import Tensor
 from torch.distributions import Distribution, Normal, TransformedDistribution, Uniform
 from torch.distributions.transforms import AffineTransform, PowerTransform
 
+from phidro.bench.landscapes import random_landscape
 from phidro.divergences import as_numbers
+from phidro.policy.task import Objective
 from phidro.space import Categorical, Parameter, Real, Row, Space
+from phidro.study.outcomes import Outcome, as_outcomes, objectives_of
 from phidro.study.reference import GivenReference
 
 _LARGEST = 1e100  # of an outcome, as for ``Optimizer``; the worst case squares these numbers
+_MOST_GOALS = 4  # beyond which the hypervolume of a true front takes too long
+_MOST_DECISIONS = 20  # of a landscape
 
 
 @dataclass(frozen=True)
 class Problem:
-    """A known function to maximise, and where its contexts come from.
+    """A known function to optimise, and where its contexts come from.
 
     Attributes:
         parameters: The decision, as for ``Optimizer``.
@@ -30,6 +35,8 @@ class Problem:
         reference: The true distribution of the context, as for ``Optimizer``.
         series: In place of a distribution, the contexts in the order in which they occurred.
         starts: Decisions from which the runner also seeks the optimum, such as one on a narrow peak.
+        outcome: The name of one result to maximise, or an ``Outcome`` for each of several names, as for ``Optimizer``.
+            The function then gives ``(..., outcomes)``, in their order.
     """
 
     parameters: Mapping[str, Parameter]
@@ -38,32 +45,65 @@ class Problem:
     reference: GivenReference | None = None
     series: Sequence[Row] | None = None
     starts: Sequence[Row] = ()
+    outcome: str | Mapping[str, Outcome] = "f(x, c)"
 
     def __post_init__(self) -> None:
         if (self.reference is None) == (self.series is None):
             raise ValueError("A Problem needs either a reference or a series.")
         if not (isinstance(self.starts, Sequence) and all(isinstance(start, Mapping) for start in self.starts)):
             raise ValueError(f"starts must be a list of dicts, each with a value for {list(self.parameters)}.")
+        if self.n_goals > _MOST_GOALS:
+            raise ValueError(f"A Problem has at most {_MOST_GOALS} goals; got {self.n_goals}.")
+        if self.n_goals > 1 and self.starts:
+            raise ValueError("starts are for a Problem with one goal.")
         space = Space(self.parameters)
         try:
             object.__setattr__(self, "starts", [space.check(space.allowed(start)) for start in self.starts])
         except ValueError as error:
             raise ValueError(f"Among the starts, {error}.") from None
 
+    @cached_property
+    def objectives(self) -> list[Objective]:
+        """The goals, and then the limits."""
+        return objectives_of(as_outcomes(self.outcome, maximize=True))
+
+    @property
+    def n_goals(self) -> int:
+        """How many goals and targets there are."""
+        return sum(not each.is_limit for each in self.objectives)
+
+    @property
+    def outcome_shape(self) -> tuple[int, ...]:
+        """The shape of the function's value for one decision in one context."""
+        return () if isinstance(self.outcome, str) else (len(self.outcome),)
+
+    def by_name(self, outcomes: Tensor) -> dict[str, Tensor]:
+        """Return each outcome's part of the function's values."""
+        if isinstance(self.outcome, str):
+            return {self.outcome: outcomes}
+        return dict(zip(self.outcome, outcomes.unbind(-1), strict=True))
+
+    def rewards(self, outcomes: Tensor) -> Tensor:
+        """Return what each objective wants large, ``(objectives, ...)``: for a target, minus the squared distance."""
+        by_name = self.by_name(outcomes)
+        pairs = ((each, by_name[each.outcome]) for each in self.objectives)
+        return torch.stack([-((y - o.number) ** 2) if o.kind == "target" else o.sign * y for o, y in pairs])
+
     def outcomes(self, x: Tensor, contexts: Tensor) -> Tensor:
-        """Return f for each row of x in each context, ``(len(x), len(contexts))``."""
+        """Return f for each row of x in each context, ``(len(x), len(contexts))``, and any axis of outcomes."""
         shape = (len(x), len(contexts))
         return self.paired(x[:, None, :].expand(*shape, -1), contexts.expand(*shape, -1))
 
     def paired(self, x: Tensor, contexts: Tensor) -> Tensor:
         """Return f for each decision in its own context. Both have the same leading shape."""
-        values, shape = as_numbers(self.function(x, contexts)).double(), tuple(x.shape[:-1])
+        values, shape = as_numbers(self.function(x, contexts)).double(), (*x.shape[:-1], *self.outcome_shape)
         if values.shape != shape:
             raise ValueError(f"The problem's function must give values of shape {shape}; got {tuple(values.shape)}.")
         if (bad := ~(values.abs() <= _LARGEST)).any():
+            place = bad.reshape(*x.shape[:-1], -1).any(-1)
             raise ValueError(
                 f"The problem's function must give finite values, up to {_LARGEST:g}; got {values[bad][0]} "
-                f"at x = {x[bad][0].tolist()} and c = {contexts[bad][0].tolist()}."
+                f"at x = {x[place][0].tolist()} and c = {contexts[place][0].tolist()}."
             )
         return values
 
@@ -118,6 +158,17 @@ def branin_williams() -> Problem:
 def f6() -> Problem:
     """A negated quadratic in four decisions, whose coefficients depend on three uniform contexts."""
     return _unit_problem(_f6, 4, 3, Uniform(_double(0).expand(3), _double(1)))
+
+
+def landscape(name: str) -> Problem:
+    """A random landscape of the suite, such as ``peaks_3``. Its outcomes are y1, y2 and so on, with the goals first."""
+    if name.rpartition("_")[2] not in map(str, range(1, _MOST_DECISIONS + 1)):
+        raise ValueError(f"The landscape {name!r} must end in a number of decisions from 1 to {_MOST_DECISIONS}.")
+    d_x, contexts, function, n_goals, floors = random_landscape(name)
+    reference = [{f"c{i}": value for i, value in enumerate(context, 1)} for context in contexts]
+    outcomes = [Outcome(goal="maximize")] * n_goals + [Outcome(at_least=floor) for floor in floors]
+    problem = _unit_problem(function, d_x, len(contexts[0]), reference)
+    return replace(problem, outcome={f"y{i}": each for i, each in enumerate(outcomes, 1)})
 
 
 SYNTHETIC: dict[str, Callable[[], Problem]] = {

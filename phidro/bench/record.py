@@ -37,6 +37,12 @@ class Experiment(BaseModel):
     x: Numbers = []
     c: Numbers = []
     recommended: Numbers = []
+    frontier: list[Numbers] = []  # in its place, with several goals
+    measured: dict[str, float] = {}  # each observed outcome, if there are several
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return bool(self.recommended or self.frontier) or self.simple_regret is not None
 
 
 class Run(BaseModel):
@@ -73,7 +79,7 @@ class Run(BaseModel):
         """What must be the same for runs on a problem to be compared."""
         config, (divergence, radius) = self.config, self.config.evaluation_ball
         ball = {"radius": radius, "divergence": divergence, "evaluation.contexts": config.evaluation.contexts}
-        settings = config.model_dump(include={"initial", "steps", "noise", "reference", "choose_context"})
+        settings = config.model_dump(include={"initial", "steps", "noise", "reference"})
         return ball | settings | {"its values": self.fingerprints.get("values"), CODE: self.fingerprints.get("problem")}
 
     @property
@@ -82,6 +88,7 @@ class Run(BaseModel):
         config, [entry] = self.config, self.config.methods
         divergence, radius = config.ball_of(entry)
         settings = {"radius": radius, "divergence": divergence, "batch": entry.batch or config.batch}
+        settings["choose_context"], settings["outcomes_count"] = config.user_of(entry)
         settings |= config.model_dump(include={"contexts", "refit_every", "checkpoint_every"})
         return settings | {CODE: self.fingerprints.get("method")}
 
@@ -89,7 +96,7 @@ class Run(BaseModel):
         """Return the run with the regrets that an environment gives its decisions."""
         problem = environment.problem
         seen = [_as_row(problem.contexts, each.c) for each in self.experiments]
-        judged = [(known, _as_row(problem.parameters, x)) for known, x, _ in self._judged()]
+        judged = [(known, [_as_row(problem.parameters, x) for x in answer]) for known, answer, _ in self._judged()]
         regrets, random_regret, optima = environment.scores(seen, self.start, judged)
         return self._with(regrets, optimum=environment.optimum, optima=optima, random_regret=random_regret)
 
@@ -115,13 +122,13 @@ class Run(BaseModel):
         """Equal for decisions that are judged in the same ball."""
         return self.id.problem, self.start, known
 
-    def _judged(self) -> Iterator[tuple[int, Numbers, Any]]:
-        """Yield each decision that has a regret, in order: the contexts seen before it, its values, and that regret."""
+    def _judged(self) -> Iterator[tuple[int, list[Numbers], Any]]:
+        """Yield all that has a regret, in order: the contexts seen before it, its decisions, and that regret."""
         for each in (each for each in self.experiments if each.step > 0):
             known = self.config.initial + each.step - 1
-            yield known, each.x, each.regret
-            if each.recommended or each.simple_regret is not None:
-                yield known + 1, each.recommended, each.simple_regret
+            yield known, [each.x], each.regret
+            if each.is_checkpoint:
+                yield known + 1, each.frontier or [each.recommended], each.simple_regret
 
     def _with(self, regrets: Iterable[float], **changes: Any) -> Self:
         """Return the run with other regrets, in the order of ``_judged``."""
@@ -131,7 +138,7 @@ class Run(BaseModel):
             if each.step > 0:
                 total += (regret := next(regrets))
                 measures = {"regret": regret, "cumulative_regret": total}
-            if each.recommended or each.simple_regret is not None:
+            if each.is_checkpoint:
                 measures["simple_regret"] = next(regrets)
             experiments.append(each.model_copy(update=measures))
         return self.model_copy(update=changes | {"experiments": experiments})
@@ -150,6 +157,7 @@ class Run(BaseModel):
         sides = {"x": self.parameters, "c": self.contexts, "recommended": self.parameters}
         return [
             {"step": each.step, "outcome": each.outcome, "observed": each.observed}
+            | {f"observed.{name}": value for name, value in each.measured.items()}
             | {
                 f"{side}.{name}": _inert(levels[int(number)]) if levels else number
                 for side, names in sides.items()

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
+from torch import Tensor
 
 from phidro import __version__
 from phidro.bench import fingerprint
@@ -26,10 +27,9 @@ from phidro.memory import free_bytes, shared_among
 from phidro.seeding import derive_seed
 from phidro.space import Real, Row
 from phidro.study import Method, Optimizer, ask_each
-from phidro.study.answers import best_decisions
+from phidro.study.answers import Answers, advised, best_decisions
 from phidro.study.suggestions import ExhaustedError
 
-_OUTCOME = "f(x, c)"
 # A GPU should win from one study of 400 rows or 4,000 contexts, judged by counts of its kernels and transfers, and so
 # from a batch whose studies' covariances are as large together.
 _GPU_ENTRIES = 400**2
@@ -102,6 +102,7 @@ class Trial:
     def optimizer(self, seed: int) -> Optimizer:
         config, problem = self.plans[0].config, self.environment.problem
         divergence, radius = config.ball_of(config.methods[0])
+        choose_context, outcomes_count = config.user_of(config.methods[0])
         finer = {
             name: _FineReal(kind.low, kind.high, kind.log, kind.step) if isinstance(kind, Real) else kind
             for name, kind in problem.parameters.items()
@@ -109,12 +110,13 @@ class Trial:
         return Optimizer(
             finer,
             problem.contexts,
-            _OUTCOME,
+            problem.outcome,
             divergence=divergence,
             radius=radius,
             seed=seed,
             reference=problem.reference if config.reference == "known" else config.observed_reference,
-            choose_context=config.choose_context,
+            choose_context=choose_context,
+            outcomes_count=outcomes_count,
             n_initial=config.initial,
             n_contexts=config.contexts,
             refit_every=config.refit_every,
@@ -125,9 +127,9 @@ class Trial:
     def _begin(self, plan: Run) -> "_Play":
         """Methods share the initial points, the contexts and the noise."""
         n, generator = plan.config.initial + plan.config.steps, torch.Generator().manual_seed(derive_seed(plan.id.seed))
-        noise = plan.config.noise * torch.randn(n, generator=generator, dtype=torch.float64)
+        noise = torch.randn(n, *self.environment.problem.outcome_shape, generator=generator, dtype=torch.float64)
         contexts = self.environment.contexts(n, plan.id.seed, generator)
-        return _Play(plan, self.optimizer(plan.id.seed), noise.tolist(), contexts)
+        return _Play(plan, self.optimizer(plan.id.seed), plan.config.noise * noise, contexts)
 
     def _ask(self, plays: list["_Play"], step: int) -> None:
         """Give each its next batch, and its share of the seconds."""
@@ -159,23 +161,25 @@ class Trial:
             if play.waiting:  # if not, a small problem without noise has nothing left, and the last one is repeated
                 play.suggested = play.waiting.pop(0)
             play.row = play.contexts[index] | play.suggested
-        for play, outcome in self._measured(plays):
+        for play, outcomes in self._measured(plays):
             x, c = (as_record(kinds, play.row) for kinds in (problem.parameters, problem.contexts))
-            observed = outcome + play.noise[index]
-            play.experiments.append(
-                Experiment(step=step, outcome=outcome, seconds=play.seconds, observed=observed, x=x, c=c)
-            )
+            noisy = outcomes + play.noise[index]
+            outcome, observed = (problem.rewards(each)[0].item() for each in (outcomes, noisy))
+            experiment = Experiment(step=step, outcome=outcome, seconds=play.seconds, observed=observed, x=x, c=c)
+            measured = {name: value.item() for name, value in problem.by_name(noisy).items()}
+            experiment.measured = measured if len(measured) > 1 else {}
+            play.experiments.append(experiment)
             try:
-                play.optimizer.tell(play.row | {_OUTCOME: observed})
+                play.optimizer.tell(play.row | measured)
             except ValueError as error:
                 play.error = error
 
-    def _measured(self, plays: list["_Play"]) -> list[tuple["_Play", float]]:
+    def _measured(self, plays: list["_Play"]) -> list[tuple["_Play", Tensor]]:
         """Call the problem's function for all at once. If that fails, find the seeds that it fails for."""
         problem, rows = self.environment.problem, [play.row for play in plays]
         try:
             columns = (as_columns(kinds, rows)[:, None] for kinds in (problem.parameters, problem.contexts))
-            return list(zip(plays, problem.paired(*columns)[:, 0].tolist(), strict=True)) if plays else []
+            return list(zip(plays, problem.paired(*columns)[:, 0], strict=True)) if plays else []
         except Exception as error:
             if len(plays) == 1:
                 plays[0].error = error
@@ -184,11 +188,15 @@ class Trial:
 
     def _recommend(self, plays: list["_Play"]) -> None:
         """This comes after the ask and on copies, so that no ask finds its fit already made."""
-        for play, best in zip(plays, best_decisions([play.optimizer.state().fork() for play in plays]), strict=True):
-            if isinstance(best, Exception):
-                play.error = best
+        problem, states = self.environment.problem, [play.optimizer.state().fork() for play in plays]
+        answers = best_decisions(states) if problem.n_goals == 1 else [advised([s], _frontier)[0] for s in states]
+        for play, answer in zip(plays, answers, strict=True):
+            if isinstance(answer, Exception):
+                play.error = answer
+            elif isinstance(answer, list):
+                play.experiments[-1].frontier = [as_record(problem.parameters, row) for row in answer]
             else:
-                play.experiments[-1].recommended = as_record(self.environment.problem.parameters, best)
+                play.experiments[-1].recommended = as_record(problem.parameters, answer)
 
     def _outcome(self, play: "_Play") -> Run | str:
         if play.error is not None:
@@ -219,7 +227,7 @@ class _Play:
 
     plan: Run
     optimizer: Optimizer
-    noise: list[float]
+    noise: Tensor
     contexts: Sequence[Row]
     waiting: list[Row] = field(default_factory=list)  # experiments that were suggested, and are yet to be run
     seconds: float = 0.0  # that each of them took to suggest
@@ -227,6 +235,11 @@ class _Play:
     row: Row = field(default_factory=dict)  # the same with its context
     experiments: list[Experiment] = field(default_factory=list)
     error: Exception | None = None
+
+
+def _frontier(answers: Answers) -> list[list[Row]]:
+    """Return the decisions of one study's frontier, without their assessments."""
+    return answers.decoded(answers.recommender.frontier())
 
 
 def _going(plays: list[_Play]) -> list[_Play]:
