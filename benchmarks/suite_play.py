@@ -2,7 +2,7 @@
 
     python benchmarks/suite_play.py CONFIG FOLDER FIRST_SEED SEEDS [PATTERN]
 
-It uses only what commit c97a017 has too. `benchmarks.suite` calls it, and scores the files.
+It uses only what commit c97a017 has too. `benchmarks.suite` scores the files.
 """
 
 import json

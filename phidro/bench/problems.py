@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from itertools import product
 
 import torch
@@ -62,7 +62,7 @@ class Problem:
         except ValueError as error:
             raise ValueError(f"Among the starts, {error}.") from None
 
-    @cached_property
+    @property
     def objectives(self) -> list[Objective]:
         """The goals, and then the limits."""
         return objectives_of(as_outcomes(self.outcome, maximize=True))
