@@ -33,7 +33,7 @@ def random_landscape(name: str) -> RandomLandscape:
     """Return the landscape of a name. With a multiple of three decisions it has two contexts, and otherwise one."""
     family, _, number = name.rpartition("_")
     random, d_x = RandomState(zlib.crc32(name.encode())), int(number)
-    contexts = (
+    contexts: list[tuple[float, ...]] = (
         list(product(np.linspace(0, 1, 4).tolist(), repeat=2)) if d_x % 3 == 0 else [(i / 11,) for i in range(12)]
     )
     goals, limits = FAMILIES[family]
@@ -72,9 +72,9 @@ def _draw(random: RandomState, d_x: int, d_c: int, length: float = 0.25) -> Func
     """A draw from a GP with a Matérn 5/2 kernel, by random Fourier features."""
     lengths = np.r_[length * d_x**0.5 * random.lognormal(0, 0.4, d_x), np.full(d_c, 0.8 * d_c**0.5)]
     frequencies = random.normal(size=(d_x + d_c, _FEATURES)) / np.sqrt(random.chisquare(5, _FEATURES) / 5)
-    frequencies, phases = _tensor(frequencies / lengths[:, None]), _tensor(random.uniform(0, 2 * np.pi, _FEATURES))
+    scaled, phases = _tensor(frequencies / lengths[:, None]), _tensor(random.uniform(0, 2 * np.pi, _FEATURES))
     amplitudes = _tensor(random.normal(size=_FEATURES) * (2 / _FEATURES) ** 0.5)
-    return lambda x, c: (torch.cat([x, c], -1) @ frequencies + phases).cos() @ amplitudes
+    return lambda x, c: (torch.cat([x, c], -1) @ scaled + phases).cos() @ amplitudes
 
 
 def _gentle(random: RandomState, d_x: int, d_c: int) -> Function:

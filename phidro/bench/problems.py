@@ -86,8 +86,7 @@ class Problem:
     def rewards(self, outcomes: Tensor) -> Tensor:
         """Return what each objective wants large, ``(objectives, ...)``: for a target, minus the squared distance."""
         by_name = self.by_name(outcomes)
-        pairs = ((each, by_name[each.outcome]) for each in self.objectives)
-        return torch.stack([-((y - o.number) ** 2) if o.kind == "target" else o.sign * y for o, y in pairs])
+        return torch.stack([_reward(each, by_name[each.outcome]) for each in self.objectives])
 
     def outcomes(self, x: Tensor, contexts: Tensor) -> Tensor:
         """Return f for each row of x in each context, ``(len(x), len(contexts))``, and any axis of outcomes."""
@@ -106,6 +105,10 @@ class Problem:
                 f"at x = {x[place][0].tolist()} and c = {contexts[place][0].tolist()}."
             )
         return values
+
+
+def _reward(objective: Objective, y: Tensor) -> Tensor:
+    return objective.sign * y if objective.is_limit or objective.number is None else -(y - objective.number).square()
 
 
 def as_columns(kinds: Mapping[str, Parameter], rows: Sequence[Row]) -> Tensor:
