@@ -7,7 +7,7 @@ from functools import partial
 import phidro
 from benchmarks.timing import example_gp, example_study, uniform, with_gradient
 from phidro.criteria import BETA
-from phidro.policy.guided import UpperConfidenceBound
+from phidro.policy.rules import UpperConfidenceBound
 from phidro.study.answers import advised_alone
 from tests.simulated_device import counting
 
@@ -26,7 +26,7 @@ def evaluation(divergence: str, in_a_study: bool = False) -> Counter:
     if in_a_study:
         study = example_study(50, 256, divergence=divergence, device="sim")
         recommender = advised_alone(study.state(), lambda answers: answers.recommender)
-        score = UpperConfidenceBound(recommender.task, recommender.models)._bound(BETA)
+        score = UpperConfidenceBound(recommender.task, recommender.models)._bound(BETA, caution=0.0)
         return counts(partial(with_gradient, score, uniform(1, 8, 3, seed=3, device="sim")))
     ball = phidro.PhiBall(uniform(256, 1, device="sim"), divergence, 0.5)
     function = phidro.RobustAverageConfidenceBound(example_gp(50, device="sim"), ball)

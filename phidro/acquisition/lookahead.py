@@ -14,7 +14,7 @@ from phidro.acquisition.analytic import RobustAverageConfidenceBound, RobustPost
 from phidro.acquisition.base import UnitFreeAcquisition
 from phidro.ambiguity import AmbiguitySet, reachable
 from phidro.batches import repeats
-from phidro.criteria import PairwiseKnowledgeGradient, contenders, context_scores, standard_deviation
+from phidro.criteria import WIDE_BETA, PairwiseKnowledgeGradient, Utility, contenders, information, standard_deviation
 from phidro.divergences import as_numbers
 from phidro.gp import ContextGP, Perturbed, device_of
 from phidro.gradients import map_blocks
@@ -65,12 +65,13 @@ class RobustKnowledgeGradient(UnitFreeAcquisition):
         if decisions is None and torch.equal(*bounds):
             raise ValueError("bounds allow only one decision, so none compete; use choose_context for its context.")
         if decisions is None:
-            decisions = _contenders_in_box(bounds, value, RobustAverageConfidenceBound(model, ball, **settings))
+            bound = RobustAverageConfidenceBound(model, ball, beta=WIDE_BETA, **settings)
+            decisions = _contenders_in_box(bounds, value, bound)
         elif (decisions := as_numbers(decisions)).shape[1:] != bounds.shape[1:] or len(decisions) < 2:
             raise ValueError(
                 f"decisions has shape {tuple(decisions.shape)}; give two or more rows of {bounds.shape[1]} columns."
             )
-        self._now = PairwiseKnowledgeGradient.of(gp, ball, decisions.detach().to(bounds.device), value.maximize)
+        self._now = PairwiseKnowledgeGradient.of(gp, ball, decisions.detach().to(bounds.device), _utility(value))
         self._width = bounds.shape[1] + ball.contexts.shape[1]
         self.set_X_pending(X_pending)
 
@@ -118,8 +119,10 @@ def choose_context(
 ) -> Tensor:
     """Return the context in which an experiment at x says most about the robust value of x.
 
-    ``(..., d_x)`` gives ``(..., d_c)``, rows of the ball's contexts. The decisions of a batch are taken in turn, each
-    as if the earlier experiments had turned out as expected. For the other arguments, see ``RobustKnowledgeGradient``.
+    ``(..., d_x)`` gives ``(..., d_c)``, rows of the ball's contexts. Contexts count by their weights in the worst case
+    of the predictions, and as much by those if outcomes were two standard deviations worse. The decisions of a batch
+    are taken in turn, each as if the earlier experiments had turned out as expected. For the other arguments, see
+    ``RobustKnowledgeGradient``.
     """
     x, options = as_numbers(x).detach().to(device_of(model)), ball.contexts[reachable(ball)].to(device_of(model))
     if x.ndim == 0:
@@ -128,10 +131,15 @@ def choose_context(
     gp, rows = _with_choice(value.route(x)), x.reshape(-1, 1, x.shape[-1])
     chosen = options.new_empty(len(rows), options.shape[-1])
     for i, row in enumerate(rows):
-        chosen[i] = options[context_scores(gp, ball, row, options, value.maximize)[0].argmax()]
+        pairs = PairwiseKnowledgeGradient.of(gp, ball, row, _utility(value), hedged=True)
+        chosen[i] = options[information(pairs, options).argmax()]
         if i + 1 < len(rows):
             gp = gp.condition(replace(gp.layout, contexts=chosen[i, None]).join(row[0]))
     return chosen.view(*x.shape[:-1], options.shape[-1])
+
+
+def _utility(value: RobustPosteriorMean) -> Utility:
+    return torch.positive if value.maximize else torch.negative
 
 
 def _with_choice(gp: ContextGP) -> ContextGP:

@@ -1,20 +1,27 @@
 """The figures of a decision and of its rivals. All are reductions of one tensor of joint samples over a shortlist."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from phidro.batches import best_first, distinct, repeats, take
+from phidro.criteria import gaps
 from phidro.decision.recommender import RIVALS_APART, Recommender
 from phidro.decision.samples import SAMPLES, coupled, median, summary
+from phidro.devices import Constant
 from phidro.kernels import largest_differences
 from phidro.policy.task import Task
 
 _LEADERS = 5
 _LONG, _FEWER = 16, 256  # on a longer shortlist, a decision that is no leader has only so many samples
 _SURE = 0.95  # the chance that no decision is better by more than the possible gain
+HIDDEN_PEAKS = 2.5  # how many higher peaks are expected to hide, over the mean gap
+_HEIGHT = 0.5  # their mean height above the best decision, over its lead on a typical one
+_UNIFORM = Constant((np.random.default_rng(0).permutation(SAMPLES) + 0.5) / SAMPLES)
 
 
 class Figures(NamedTuple):
@@ -51,6 +58,7 @@ def figures(recommender: Recommender, x: Tensor) -> Figures:
     values, means = take(joint, leaders).unbind(-1)
     met, (goals, feasible) = task.split(values)[1] >= 0, task.judge(joint[..., 0])
     gains = goals[..., 0].where(feasible, -torch.inf).amax(1) - goals[:, 0, :, 0]
+    hidden, further = _hidden_peak(recommender, shortlist)
     return Figures(
         decisions=take(shortlist, leaders),
         real=take(chances, leaders) >= 0,
@@ -58,9 +66,23 @@ def figures(recommender: Recommender, x: Tensor) -> Figures:
         means=_in_units(summary(means.mT), [each.observations.in_units for each in task.objectives]),
         met=met.double().mean(2),
         feasible=met.all(-1).double().mean(2),
-        best=take(chances, leaders),
-        gain=gains.clamp(min=0).quantile(_SURE, dim=-1) * task.objectives[0].scale,
+        best=take(chances, leaders) * (1 - hidden),
+        gain=(gains.clamp(min=0) + further).quantile(_SURE, dim=-1) * task.objectives[0].scale,
     )
+
+
+def _hidden_peak(recommender: Recommender, shortlist: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the chance that a higher peak hides in the gaps, ``(S, 1)``, and samples of what it adds to the best.
+
+    Such peaks are a Poisson process, and their heights are exponential. A level cannot hide: the GP knows of them all.
+    """
+    task, spread = recommender.task, recommender.task.search.spread()
+    rate = HIDDEN_PEAKS * bool(task.search.domain.movable_columns)
+    chance = -(-rate * gaps(spread, recommender.models.decisions, spread).mean(-1, keepdim=True)).expm1()
+    goal = replace(recommender.screen(), task=replace(task, objectives=task.objectives[:1]))
+    best, typical = goal.at(shortlist).amax(-1), median(goal.at(spread))
+    height = _HEIGHT * (best - typical).clamp(min=0)[:, None]
+    return chance, height * (chance / _UNIFORM.on(chance.device)).clamp(min=1).log()
 
 
 class _JointSamples:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from statistics import NormalDist
 from typing import Self
 
 import scipy
@@ -12,10 +11,10 @@ import torch
 from torch import Tensor
 
 from phidro.batches import best_first, distinct, flagged_last, repeats, take
-from phidro.criteria import contenders
-from phidro.decision.samples import DOUBT, SAMPLES, Quantities, RobustSamples, coupled, median, quantile
+from phidro.criteria import WIDE_BETA, contenders
+from phidro.decision.samples import SAMPLES, Quantities, RobustSamples, coupled, median, quantile
 from phidro.kernels import same
-from phidro.policy.bound import ScalarisedBound, Tradeoff, tradeoffs, undominated
+from phidro.policy.bound import CAUTION, DOUBT, ScalarisedBound, Tradeoff, tradeoffs, undominated
 from phidro.policy.filling import APART
 from phidro.policy.guided import ranked_by_part
 from phidro.policy.task import Task
@@ -30,8 +29,9 @@ _WORK = 2**33  # multiplications for each member, which take a few seconds in al
 # The race for the best value: how many decisions run in each heat, and with how many samples.
 _SCREENED, _SHORTLIST, _FINALISTS = (48, 32), (4, 128), (2, SAMPLES)
 _POLISH_STEPS, _POLISH_COST = 3, 128  # of the winner's ascent, and the number of values that must be affordable for it
-_TRADEOFFS, _FRONT = 9, 24  # how many are searched for each further goal, and the most on a frontier
-_CONTENDERS, _LISTED_CONTENDERS = 12, 128
+_FRONT = 24  # the ways to weigh the goals that are searched, and the most decisions on a frontier
+_CONTENDERS, _LISTED_CONTENDERS = 48, 128
+_STARTS = 24  # of the search for other peaks
 _WIDEST = 1e6  # a radius that stands for any
 
 
@@ -63,7 +63,7 @@ class Recommender:
     def screen(self, tradeoff: Tradeoff | None = None) -> ScalarisedBound:
         """Return the worst case of the guides' predictions, which leaves out what uncertainty costs a goal."""
         guides = [ensemble.guide for ensemble in self.ensembles]
-        return ScalarisedBound(self.task, guides, tradeoff, caution=NormalDist().inv_cdf(1 - DOUBT))
+        return ScalarisedBound(self.task, guides, tradeoff, caution=CAUTION)
 
     def ranked(self, screen: Score | None = None) -> Tensor:
         """Return allowed decisions, best first, by the method's own criterion or else by a screen."""
@@ -115,12 +115,14 @@ class Recommender:
         most = _LISTED_CONTENDERS if search.domain.is_enumerated else _CONTENDERS
         most = max(min(most, _WORK // self.samples.cost), 2)
         try:
-            others = self._rank(replace(screen, beta=4.0, caution=-2.0))
+            others = self._rank(replace(screen, beta=WIDE_BETA, caution=-2.0))
         except ValueError:  # a user's model whose posterior is not Gaussian has no such bound
             others = self._rank(screen)
         if not search.domain.is_enumerated:
             value = self.models.cautious(screen, exploring=False)
-            peaks, heights = search.improve(value, distinct(x, others, RIVALS_APART, 2 * most), climb=False)
+            peaks, heights = search.improve(
+                value, distinct(x, others, RIVALS_APART, min(2 * most, _STARTS)), climb=False
+            )
             peaks = distinct(x, take(peaks, best_first(heights)), RIVALS_APART, _RIVALS)
             others = peaks if most <= _RIVALS else torch.cat([peaks, contenders(search, others, value)], 1)
         others = flagged_last(others.where((safe := self.models.is_safe(others))[..., None], x), ~safe)
@@ -134,7 +136,7 @@ class Recommender:
         """
         stage("Weighing the goals")
         task, domain, guides = self.task, self.task.search.domain, self.screen().gps
-        count = max(min(_TRADEOFFS * (task.n_goals - 1), _FRONT), task.n_goals)
+        count = max(_FRONT, task.n_goals)
         rays = Tradeoff.together(tradeoffs(task, guides, self.models.decisions, count))
         search = replace(task.search, streams=task.search.streams.split(count))
         found = replace(self, task=replace(task, search=search)).best(rays).transpose(0, 1)

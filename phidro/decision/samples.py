@@ -12,7 +12,7 @@ from phidro.devices import Constant
 from phidro.gp.base import cholesky
 from phidro.gp.batched import ANCHORS
 from phidro.memory import block_entries
-from phidro.policy.bound import BLURS, Tradeoff, wall
+from phidro.policy.bound import BLURS, DOUBT, Tradeoff, wall
 from phidro.policy.task import Task
 from phidro.seeding import standard_normals
 from phidro.space import Score
@@ -20,7 +20,6 @@ from phidro.surrogate.base import MEMBERS, Ensemble
 
 SAMPLES = 1024
 _FEWEST, _SOLVING = 128, 2**26  # samples; and the multiplications that the worst cases of one decision may take
-DOUBT = 0.1  # the chance of breaking a limit from which a recommendation is marked down steeply
 
 # Turns samples of each outcome, (S, B, n, cells), into samples of k quantities, (S, B, n, k).
 Quantities = Callable[[list[Tensor]], Tensor]

@@ -65,7 +65,7 @@ def kernel_between(kernel: SeparableKernel, left: Tensor, right: Tensor) -> Tens
 
 @dataclass(frozen=True, eq=False)
 class BatchedRegression:
-    """GPs g of mean 0, observed as ``targets`` at ``points``. The outcome is ``unwarp(g)``, or g itself."""
+    """GPs g that are observed as ``targets`` at ``points``. The outcome is ``unwarp(g)``, or g itself."""
 
     kernel: SeparableKernel
     points: Tensor  # (G, N, d)
@@ -73,6 +73,7 @@ class BatchedRegression:
     noise: Tensor  # (G, 1, 1), its variance
     factor: Tensor  # L
     unwarp: InverseWarp | None
+    prior_mean: float = 0.0
 
     @classmethod
     def of(
@@ -87,7 +88,7 @@ class BatchedRegression:
     @constant
     def alpha(self) -> Tensor:
         """The weight of each training point in the posterior mean, ``(G, 1, N)``."""
-        return self.unwhiten(self.whiten(self.targets.mT))
+        return self.unwhiten(self.whiten(self.targets.mT - self.prior_mean))
 
     def whiten(self, rows: Tensor) -> Tensor:
         """Return rows L^-T, for ``(G, ..., N)``."""
@@ -101,7 +102,7 @@ class BatchedRegression:
 
     def mean(self, points: Tensor) -> Tensor:
         """Return the posterior mean of g at whole points, ``(G, k, 1)``."""
-        return kernel_between(self.kernel, points, self.points) @ self.alpha.mT
+        return kernel_between(self.kernel, points, self.points) @ self.alpha.mT + self.prior_mean
 
     def leave_one_out(self) -> tuple[Tensor, Tensor]:
         """Return how far each target is above its prediction from the others, and that prediction's variance.
@@ -124,7 +125,7 @@ class BatchedRegression:
         return replace(
             self,
             points=torch.cat([self.points, points], 1),
-            targets=torch.cat([self.targets, cross @ self.alpha.mT], 1),
+            targets=torch.cat([self.targets, cross @ self.alpha.mT + self.prior_mean], 1),
             factor=extended(self.factor, next_rows(self.factor, cross, within)),
         )
 
@@ -167,11 +168,11 @@ class BatchedGP:
         return self.typical(x) if self.unwarp is None else self.marginals(x)[0]
 
     def typical(self, x: Tensor) -> Tensor:
-        return (self.unwarp or _unchanged)(self._times(self._towards(x), self.regression.alpha))
+        return (self.unwarp or _unchanged)(self._centre(self._towards(x)))
 
     def marginals(self, x: Tensor) -> tuple[Tensor, Tensor]:
         in_x = self._towards(x)
-        mean = self._times(in_x, self.regression.alpha)
+        mean = self._centre(in_x)
         variance = self.kernel.variance - self._explained_by_cell(in_x)
         return (mean, variance) if self.unwarp is None else self.unwarp.moments(mean, variance)
 
@@ -180,7 +181,7 @@ class BatchedGP:
 
     def averaging(self, x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         in_x = self._towards(x)
-        return self._times(in_x, self.regression.alpha), partial(self._variance_of_average, in_x)
+        return self._centre(in_x), partial(self._variance_of_average, in_x)
 
     def covariance_of_averages(self, x: Tensor, weights: Tensor) -> Tensor:
         moved, table, whitened = (
@@ -209,11 +210,15 @@ class BatchedGP:
     def sample(self, x: Tensor, normals: Tensor, moved: Tensor | None = None) -> Tensor:
         """``normals`` is ``(S, n + ANCHORS)``, or has the leading axis too. The result is ``(G, B, S, n)``.
 
-        ``moved`` is a change of ``alpha``. With it, the same S samples follow once more, as they are after that change.
+        ``moved``, ``(G, R, N)``, has changes of ``alpha``. With it, the same S samples follow once more, each as it is
+        after one of these, in turn.
         """
         samples = self._latent_samples(in_x := self._towards(x), normals)
         if moved is not None:
-            samples = torch.cat([samples, samples + self._times(in_x, moved)[:, :, None]], 2)
+            weighted = [(each[:, None] * moved[:, :, None]).expand(-1, -1, in_x[0].shape[1], -1) for each in in_x]
+            shifts = self._times([each.flatten(1, 2) for each in weighted], 1.0).unflatten(1, (moved.shape[1], -1))
+            turns = torch.arange(samples.shape[2], device=x.device) % moved.shape[1]
+            samples = torch.cat([samples, samples + shifts.transpose(1, 2)[:, :, turns]], 2)
         return (self.unwarp or _unchanged)(samples)
 
     def _latent_samples(self, in_x: list[Tensor], normals: Tensor) -> Tensor:
@@ -222,7 +227,7 @@ class BatchedGP:
         What the anchors leave unexplained in the others is independent.
         """
         normals, variance = normals.unsqueeze(-3), self.kernel.variance[..., None]
-        mean, (anchors, prior) = self._times(in_x, self.regression.alpha), self._anchors
+        mean, (anchors, prior) = self._centre(in_x), self._anchors
         if anchors is None:
             whitened = self._by_cell(self._whitened(in_x))
             root = _root(prior[:, None] - whitened @ whitened.mT, variance)
@@ -304,7 +309,12 @@ class BatchedGP:
         """Return each X_t between the moved candidates and the training points."""
         return self.kernel.in_x(self._moved(x), self._training_x)
 
-    def _times(self, in_x: list[Tensor], vector: Tensor) -> Tensor:
+    def _centre(self, in_x: list[Tensor]) -> Tensor:
+        """Return the posterior mean of g, ``(G, B, n)``."""
+        departure, prior_mean = self._times(in_x, self.regression.alpha), self.regression.prior_mean
+        return departure + prior_mean if prior_mean else departure
+
+    def _times(self, in_x: list[Tensor], vector: Tensor | float) -> Tensor:
         """Return k vector, ``(G, B, n)``."""
         return self._by_cell(total((a * vector) @ b.mT for a, b in zip(in_x, self._towards_contexts, strict=True)))
 

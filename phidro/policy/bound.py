@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import NormalDist
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from phidro.gp import GP
 from phidro.policy.task import Task
 from phidro.space import Region, Score
 
+DOUBT = 0.1  # the chance of breaking a limit from which a recommendation is marked down steeply
+CAUTION = NormalDist().inv_cdf(1 - DOUBT)  # the same in standard deviations
 # The least uncertainty of a limit's value, in standard deviations of its outcome. An ascent starts with the larger
 # ones, which leave a softer wall to slide along.
 BLURS = (0.1, 0.02, 0.002)
@@ -70,6 +73,7 @@ class ScalarisedBound(Score):
     """The goals' upper bounds or, with no ``beta``, their predicted values, less a wall for each limit.
 
     A limit must be met by ``caution`` standard deviations, which may be negative. ``gps`` has one GP per outcome.
+    With several ``blurs``, a search ends by following the walls.
     """
 
     task: Task
@@ -77,26 +81,26 @@ class ScalarisedBound(Score):
     tradeoff: Tradeoff | None = None
     beta: float | Tensor | None = None
     caution: float = 0.0
-    blur: float = BLURS[-1]
+    blurs: tuple[float, ...] = BLURS
     steps: int = 0
 
     def __post_init__(self) -> None:
         self._studies = len(self.task.ball.balls)
         searches = 1 if self.tradeoff is None else len(self.tradeoff.origin) // self._studies
         self.block_size = max(min(gp.block_size for gp in self.gps) // searches, 1)
-        self.steps = max(self.steps, _STEPS_ALONG_A_WALL * self.task.has_limits)
+        self.steps = max(self.steps, _STEPS_ALONG_A_WALL * self.task.has_limits * (len(self.blurs) > 1))
 
     def function(self, x: Tensor) -> Tensor:  # type: ignore[override]
         parts = [self._of(x, place) for place in range(len(self.task.objectives))]
         goals = [value for value, _ in parts[: self.task.n_goals]]
         total = goals[0] if self.tradeoff is None else self.tradeoff(torch.stack(goals, -1))
         for limit, (value, deviation) in list(zip(self.task.objectives, parts, strict=True))[self.task.n_goals :]:
-            total = total - wall((value - limit.floor[:, None]) / (deviation + self.blur))
+            total = total - wall((value - limit.floor[:, None]) / (deviation + self.blurs[-1]))
         return total
 
     def ascend(self, starts: Tensor, region: Region) -> Tensor:
-        for blur in BLURS if self.task.has_limits else [self.blur]:
-            starts = Score.ascend(replace(self, blur=blur), starts, region)
+        for blur in self.blurs if self.task.has_limits else self.blurs[-1:]:
+            starts = Score.ascend(replace(self, blurs=(blur,)), starts, region)
         return starts
 
     def values(self, x: Tensor) -> Tensor:

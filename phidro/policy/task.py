@@ -1,7 +1,7 @@
 """What a batch of studies wants: its objectives, the decisions that it may make, and its adversary."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from phidro.ambiguity import Balls
 from phidro.batches import by_study
-from phidro.criteria import average_parts, expectation, standard_deviation
+from phidro.criteria import PairwiseKnowledgeGradient, average_parts, expectation, standard_deviation
 from phidro.gp import GP
 from phidro.space import Search
 from phidro.surrogate.base import Cells, Observations
@@ -73,6 +73,14 @@ class ScaledObjective:
         mean, variance = gp.marginals(x)
         return self.value(mean, ball), standard_deviation(beta * expectation(variance, ball))
 
+    def linearised(self, gp: GP, ball: Balls, x: Tensor) -> PairwiseKnowledgeGradient:
+        """Return the values at x, and the weights by which they follow the outcome in each context."""
+        pairs = PairwiseKnowledgeGradient.of(gp, ball, x, self.by_context, hedged=True)
+        if self.target is None:
+            return pairs
+        miss = standard_deviation(pairs.values)
+        return replace(pairs, values=-miss, weights=pairs.weights / (2 * miss[..., None] + 1e-6))
+
     def in_units(self, value: Tensor) -> Tensor:
         if self.target is None:
             return self.observations.in_units(self.sign * value)
@@ -99,6 +107,7 @@ class Task:
     objectives: list[ScaledObjective]  # the goals, and then the limits
     ball: Balls  # the studies' own, among whose contexts experiments are chosen
     adversary: Callable[[float | None], Balls]  # gives the method's sets, at the studies' radius or another
+    chooses_contexts: bool
     errors: Tensor | None = None  # (K, d_x), by which a decision may be off in use; the adversary reweighs them too
     probes: Tensor | None = None  # such errors at which to consider running an experiment, the first being 0
     goal_radius: float | None = None  # if the goals have another one than the limits
@@ -115,6 +124,11 @@ class Task:
     def balls(self) -> list[Balls]:
         """The adversary of each objective."""
         return [self.adversary(None if each.objective.is_limit else self.goal_radius) for each in self.objectives]
+
+    @property
+    def limits(self) -> list[tuple[ScaledObjective, Balls]]:
+        """Each with its adversary."""
+        return list(zip(self.objectives, self.balls, strict=True))[self.n_goals :]
 
     @property
     def cells(self) -> Cells:

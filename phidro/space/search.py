@@ -20,6 +20,7 @@ _FEW_NUMBERS = 3  # with more, neighbours alone make too little progress
 _PAIRS = 6  # of neighbours, on opposite sides of their start
 _APART, _FIRST_REACH = 0.15, 0.15  # of each range: between the starts, and to the furthest of their first neighbours
 _DISCRETE_STEPS = 32
+_SPREAD = 256
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,14 @@ class Search:
         pool = self.domain.pool(n).on(self.streams.device)
         first = (self.streams.uniform(1) * len(pool)).long()
         return pool[(first + torch.arange(n, device=pool.device)) % len(pool)]
+
+    def spread(self) -> Tensor:
+        """Return allowed points that stand for all."""
+        if not self.domain.is_enumerated:
+            return self.draw(_SPREAD)
+        if (count := self.domain.count) <= _SPREAD:
+            return self.domain.every.on(self.streams.device).expand(len(self.streams.generators), -1, -1)
+        return self.domain.at((self.streams.uniform(_SPREAD) * count).long())
 
     def improve(self, score: Score, points: Tensor, climb: bool = True) -> tuple[Tensor, Tensor]:
         """Return a local maximum from each start, and its score. With ``climb``, levels and steps change too."""

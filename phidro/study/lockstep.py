@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -122,7 +122,8 @@ class Group:
         if first.noise is not None:
             errors, probes = first.noise.moves(ball.weights.shape[1]), first.noise.moves(torch.inf)
             errors, probes = errors.to(self.device), torch.cat([0 * probes[:1], probes]).to(self.device)
-        task = Task(search, objectives, ball, cache(lambda radius: self.adversary(ball, radius)), errors, probes)
+        adversary = cache(partial(self.adversary, ball))
+        task = Task(search, objectives, ball, adversary, first.chooses_contexts, errors, probes)
         failures = Failures.fit(self.labels(), self._failed, ball) if self._failed else None
         return task, Models(posteriors, failures, observations[0].on_device.points)
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from phidro import gp
 from phidro.ambiguity import AmbiguitySet
 from phidro.batches import batchable, is_batchable
-from phidro.policy.guided import AcquisitionPolicy, GuidedPolicy, default_policy
+from phidro.policy.guided import AcquisitionPolicy, GuidedPolicy
+from phidro.policy.rules import default_policy
 from phidro.policy.task import Task
 from phidro.surrogate.base import Surrogate
 from phidro.surrogate.default import DefaultSurrogate

@@ -52,7 +52,7 @@ class Optimizer:
             ``KernelDensity``.
         choose_context: Whether ``ask`` picks the context too, as in a simulator or a lab. Needs a given reference.
         outcomes_count: Whether every experiment's own outcome matters, as in a live system, or only the final answer.
-            By default it does when the world sets the contexts, and does not with ``choose_context``.
+            By default it does when the world sets the contexts, and otherwise it does not.
         maximize: Whether large outcomes are good, for a single one that has no goal of its own.
         constraints: Linear constraints that every suggested or recommended decision satisfies.
         forbidden: Combinations of values that are never suggested or recommended, each a dict. A value may be a list.
@@ -100,7 +100,7 @@ class Optimizer:
         for name, count, least in [*counts, ("refit_every", refit_every, 1)]:
             if not (isinstance(count, Integral) and count >= least):
                 raise ValueError(f"{name} must be a whole number >= {least}, got {count!r}.")
-        counting = not choose_context if outcomes_count is None else outcomes_count
+        counting = bool(contexts) and not choose_context if outcomes_count is None else outcomes_count
         for name, flag in [("maximize", maximize), ("choose_context", choose_context), ("outcomes_count", counting)]:
             if flag not in (True, False):
                 raise ValueError(f"{name} must be True or False, got {flag!r}.")

@@ -93,6 +93,10 @@ class BoTorchPosterior:
             model = self._rebuilt(torch.cat([there.points[0], every]), torch.cat([there.targets[0], expected]))
         return replace(self, imagined=(model, every))
 
+    def expecting(self, target: float) -> Self:
+        """A user's model keeps the mean that it was given."""
+        return self
+
     def ensemble(self, cells: Cells, alike: Sequence[list[int]] = ()) -> Ensemble:
         layout, rows = self._layout(cells), self.observations.points.shape[1]
         size = ensemble_size(2 * rows, 2 * len(layout.contexts))  # its samples take none of the default's shortcuts

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from phidro.batches import by_study
 from phidro.gp import GP
+from phidro.gp.warp import Warp
 from phidro.surrogate.prior import GPPrior
 
 if TYPE_CHECKING:
@@ -75,6 +76,10 @@ class Observations:
         level, scale = whole[:, 0, -2], whole[:, 0, -1]
         noise = None if self.deviation is None else (self.deviation / scale).square()[:, None, None]
         return Uploaded(whole[..., :-3], whole[..., -3], level, scale, noise)
+
+    @cached_property
+    def warp(self) -> Warp:
+        return Warp.of(self.on_device.targets)
 
     def in_units(self, targets: Tensor) -> Tensor:
         """Return predictions as outcomes, within their range."""
@@ -169,6 +174,9 @@ class Posterior(Protocol):
 
     def condition(self, points: Tensor) -> "Posterior":
         """Return the posterior once experiments at ``(S, k, d)`` have turned out as expected."""
+
+    def expecting(self, target: float) -> "Posterior":
+        """Return the posterior whose search expects this target, in place of 0, where nothing has been run."""
 
     def ensemble(self, cells: Cells, alike: Sequence[list[int]] = ()) -> Ensemble:
         """Each of ``alike`` has the columns of levels that no row has. The first stands for the worst of them."""

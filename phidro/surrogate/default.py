@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
 import torch
@@ -16,7 +16,7 @@ from phidro.kernels import RBF
 from phidro.progress import stage
 from phidro.surrogate.base import Cells, Observations, ensemble_size
 from phidro.surrogate.ensemble import BoundMembers, Members
-from phidro.surrogate.fit import Fit, fit_smoothnesses, kernel_at, likelihoods, regression_of
+from phidro.surrogate.fit import Fit, Likelihood, fit_smoothnesses, kernel_at, regression_of
 from phidro.surrogate.prior import SMOOTHNESSES, DefaultKernel, shared_prior
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class DefaultPosterior:
     observations: Observations
     smoothnesses: tuple[float, ...]
     warped: bool
-    imagined: BatchedRegression | None = None  # the most probable GP, with experiments that are yet to be run
+    imagined: BatchedRegression | None = None  # the most probable GP, once conditioned or given another prior mean
     _members: dict[int, Members] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -57,7 +57,7 @@ class DefaultPosterior:
         """The most probable GP. It has no doubt about untested levels as a group, which would lure a search to them."""
         if self.imagined is not None:
             return self.imagined
-        return regression_of(self.observations, self.kernel, self._warp)
+        return regression_of(self.observations, self.kernel, self._warp_of(self.observations))
 
     @cached_property
     def kernel(self) -> DefaultKernel:
@@ -78,16 +78,19 @@ class DefaultPosterior:
     def condition(self, points: Tensor) -> Self:
         return replace(self, imagined=self.regression.condition(points))
 
+    def expecting(self, target: float) -> Self:
+        return replace(self, imagined=replace(self.regression, prior_mean=target))
+
     def ensemble(self, cells: Cells, alike: Sequence[list[int]] = ()) -> BoundMembers:
         n_cells = cells.contexts.shape[1] * (1 if cells.errors is None else len(cells.errors))
         size = ensemble_size(self.observations.points.shape[1], n_cells)
         if size not in self._members:
-            self._members[size] = Members.around(self._fit(self.observations), self.observations, self._warp, size)
+            rows = self.observations
+            self._members[size] = Members.around(self._fit(rows), rows, self._warp_of(rows), size)
         return self._members[size].bind(cells, alike)
 
-    @cached_property
-    def _warp(self) -> Warp | None:
-        return Warp.of(self.observations.on_device.targets) if self.warped else None
+    def _warp_of(self, observations: Observations) -> Warp | None:
+        return observations.warp if self.warped else None
 
     def _fit(self, observations: Observations) -> Fit:
         fits = observations.remembered((self.smoothnesses, self.warped), self._fit_each)
@@ -95,7 +98,7 @@ class DefaultPosterior:
 
     def _fit_each(self, observations: Observations) -> list[Fit]:
         stage("Fitting the model")
-        fit = likelihoods(observations, self.warped).each(partial(fit_smoothnesses, tried=self.smoothnesses))
+        fit = fit_smoothnesses(Likelihood.of(observations, self._warp_of(observations)), self.smoothnesses)
         if fit.loss.isinf().all(-1).any():
             rows = observations.points.shape[1]
             raise gp.FitError(f"The model could not be fitted to {rows:,} rows: their covariance is singular.")

@@ -6,24 +6,22 @@ each study lie side by side along the leading axis of one batch of GPs.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from phidro.batches import best, best_first, choose, repeat, take, total
+from phidro.batches import best, best_first, repeat, take, total
 from phidro.gp.base import cholesky, constant
 from phidro.gp.batched import BatchedGP, BatchedRegression, bound
 from phidro.gp.warp import Warp
 from phidro.memory import block_entries
 from phidro.seeding import Streams, derive_seed
-from phidro.surrogate.base import MEMBERS, Cells, Observations
-from phidro.surrogate.fit import LIMIT, Fit, Likelihood, kernel_at, likelihoods, regression_of, settled
+from phidro.surrogate.base import Cells, Observations
+from phidro.surrogate.fit import LIMIT, Fit, Likelihood, kernel_at, regression_of
 
-# Multiples of a row's misfit, set by the coverage on cliffs and on tables. A cell's own term already explains most.
-_MOVE, _MOVE_OF_CELLS = 3.0, 1.25
-_REFIT_STEPS = 3  # without the warp, from the fit with it
+MOVE = 2.0  # the multiple of its misfit by which a shake moves a row
+_SHAKES = 8  # of each member
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,50 +31,39 @@ class Members:
     observations: Observations
     guide: BatchedRegression
     regression: BatchedRegression
-    signs: Tensor  # (S, E, N), in which direction each shaken member moves each row
-    unwarped: Tensor  # (S, E)
+    signs: Tensor  # (S, E, R, N), in which direction each shake of each member moves each row
 
     @classmethod
     def around(cls, fit: Fit, observations: Observations, warp: Warp | None, size: int) -> Self:
         """Return an even number of members, in pairs on either side of the fits, by Laplace's approximation."""
         prior, (count, rows), device = observations.prior, observations.outcomes.shape, observations.device
         streams = Streams((derive_seed(seed, rows) for seed in observations.seeds), device)
-        normals, signs = streams.normal(size // 2, prior.n_shared + rows).tensor_split([prior.n_shared], -1)
+        normals, signs = streams.normal(size // 2, prior.n_shared), streams.normal(size // 2, _SHAKES, rows).sign()
         kinships = (streams.uniform(size).argsort().to(normals) + 0.5) / size
 
         top = Fit(*(take(each, best(-fit.loss)) for each in fit))
         likeliest = kernel_at(observations, top.z, top.smoothness, kinships.new_full((count, 1), 0.5))
-        centres = _by_evidence(fit, size // 2)
-        drawn = likelihoods(observations, warp is not None).each(_draw, normals, *centres)
-        unwarped = torch.zeros_like(kinships, dtype=torch.bool)
-        if warp is not None and not prior.is_discrete and size == MEMBERS:
-            # A warp is judged mostly where outcomes crowd, and can bend a plain trend there. A quarter go without it.
-            strong = likeliest.hyperparameters.warp[:, 1:, 0].amax(-1) > 1
-            if strong.any():
-                plain = likelihoods(observations, warped=False).each(_redraw, normals[:, -size // 8 :], *top[:2])
-                unwarped[:, -size // 4 :] = strong[:, None]
-                mixed = (torch.cat([a[:, : -size // 4], b], 1) for a, b in zip(drawn, plain, strict=True))
-                drawn = _Drawn(*map(partial(choose, strong), mixed, drawn))
-        members = regression_of(observations, kernel_at(observations, *drawn, kinships), warp, unwarped)
-        return cls(
-            observations, regression_of(observations, likeliest, warp), members, _both_ways(signs.sign()), unwarped
-        )
+        drawn = _draw(Likelihood.of(observations, warp), _by_evidence(fit, size // 2), normals)
+        members = regression_of(observations, kernel_at(observations, *drawn, kinships), warp)
+        return cls(observations, regression_of(observations, likeliest, warp), members, _both_ways(signs))
 
     @constant
-    def shake(self) -> Tensor:
-        """The change of alpha once each member has moved the rows by a multiple of their misfit: a wild bootstrap.
+    def shakes(self) -> Tensor:
+        """The changes of alpha once the rows have been moved by a multiple of their misfit: a wild bootstrap.
 
-        A misfit is how far a row is from its leave-one-out prediction, beyond what the GP expects. The members then
-        disagree where the noise is larger than elsewhere, or where no kernel fits, as at a cliff.
+        A misfit is how far a row is from its leave-one-out prediction, beyond what the GP expects. The samples then
+        differ more where the noise is larger than elsewhere, or where no kernel fits, as at a cliff. If every input is
+        discrete, a cell's own deviation already explains such a row, and none is moved.
         """
-        misfit, regression = _misfit(self.guide)[:, None], self.regression
-        if self.unwarped.any():
-            misfit = _misfit(regression).view(self.signs.shape).where(self.unwarped[..., None], misfit)
-        moves = (_MOVE_OF_CELLS if self.observations.prior.is_discrete else _MOVE) * self.signs * misfit
-        return regression.unwhiten(regression.whiten(moves.flatten(0, 1)[:, None]))
+        if self.observations.prior.is_discrete:
+            return torch.zeros_like(self.signs[:, :, :1]).flatten(0, 1)
+        miss, variance = self.guide.leave_one_out()
+        misfit = (miss.square() - 2 * variance).clamp(min=0).sqrt()
+        moves = MOVE * self.signs * misfit[:, None, None]
+        return self.regression.unwhiten(self.regression.whiten(moves.flatten(0, 1)))
 
     def bind(self, cells: Cells, alike: Sequence[list[int]]) -> "BoundMembers":
-        (size, rows), errors = self.signs.shape[1:], cells.errors
+        (_, size, _, rows), errors = self.signs.shape, cells.errors
         contexts, guide = repeat(cells.contexts, size), bound(self.guide, *cells, rows)
         if alike:
             return BoundMembers(self, guide, _LeastOfAlike(self.regression, contexts, alike, size))
@@ -97,18 +84,13 @@ class BoundMembers:
     def sample(self, x: Tensor, normals: Tensor, shaken: bool = False) -> Tensor:
         """The members take equal shares of the normals, in turn."""
         shares = normals.unflatten(0, (self._size, -1)).repeat(len(x), 1, 1)
-        samples = self.gps.sample(repeat(x, self._size), shares, self.members.shake if shaken else None)
+        samples = self.gps.sample(repeat(x, self._size), shares, self.members.shakes if shaken else None)
         by_member = samples.unflatten(2, (1 + shaken, -1)).unflatten(0, (len(x), -1))
         return by_member.movedim(1, 3).flatten(2, 4)
 
     @property
     def _size(self) -> int:
         return self.members.signs.shape[1]
-
-
-class _Drawn(NamedTuple):
-    z: Tensor  # (S, E, len(z))
-    smoothness: Tensor  # (S, E)
 
 
 def _by_evidence(fit: Fit, n: int) -> Fit:
@@ -119,16 +101,16 @@ def _by_evidence(fit: Fit, n: int) -> Fit:
     return Fit(*(take(each, take(order, (shares[:, None] < levels[:, None]).sum(-1))) for each in fit))
 
 
-def _draw(likelihood: Likelihood, normals: Tensor, *fields: Tensor) -> _Drawn:
-    """Return a pair of z around each fit. Each column of levels keeps its own deviation."""
-    centres, shared = Fit(*fields), normals.shape[-1]
+def _draw(likelihood: Likelihood, centres: Fit, normals: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a pair of z around each fit, and their smoothnesses. Each column of levels keeps its own deviation."""
+    shared = normals.shape[-1]
     moves = torch.nn.functional.pad(
         laplace_moves(centres.curvature[..., :shared, :shared], normals), (0, centres.z.shape[-1] - shared)
     )
     z, smoothness, least = (_twice(each) for each in (centres.z, centres.smoothness, centres.loss))
     repeated = likelihood.map(lambda each: repeat(each, z.shape[1]))
     rise = repeated.loss((z + moves).clamp(-LIMIT, LIMIT).flatten(0, 1), smoothness.flatten()).view_as(least) - least
-    return _Drawn((z + shortened(moves, rise, _twice(normals))).clamp(-LIMIT, LIMIT), smoothness)
+    return (z + shortened(moves, rise, _twice(normals))).clamp(-LIMIT, LIMIT), smoothness
 
 
 def laplace_moves(curvature: Tensor, normals: Tensor) -> Tensor:
@@ -143,23 +125,12 @@ def shortened(moves: Tensor, rise: Tensor, normals: Tensor) -> Tensor:
     return moves * (allowed / rise.maximum(allowed)).sqrt()[..., None]  # enough if the loss rises like a square
 
 
-def _redraw(likelihood: Likelihood, normals: Tensor, z: Tensor, smoothness: Tensor) -> _Drawn:
-    fit = likelihood.descend(z[:, 0], smoothness[:, 0], _REFIT_STEPS)
-    fit = settled(likelihood, Fit(*(each[:, None] for each in fit)))
-    return _draw(likelihood, normals, *(each.expand(-1, normals.shape[1], *each.shape[2:]) for each in fit))
-
-
 def _twice(values: Tensor) -> Tensor:
     return torch.stack([values, values], 2).flatten(1, 2)
 
 
 def _both_ways(moves: Tensor) -> Tensor:
     return torch.stack([moves, -moves], 2).flatten(1, 2)
-
-
-def _misfit(regression: BatchedRegression) -> Tensor:
-    miss, variance = regression.leave_one_out()
-    return (miss.square() - 2 * variance).clamp(min=0).sqrt()
 
 
 class _LeastOfAlike(BatchedGP):

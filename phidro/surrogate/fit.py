@@ -17,28 +17,24 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import itemgetter
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from phidro.batches import choose, repeat
+from phidro.batches import choose, repeat, take
 from phidro.gp.batched import BatchedRegression
-from phidro.gp.warp import Warp
-from phidro.kernels import RBF, SAME, expanded_distances, keys, same
+from phidro.gp.warp import BENDS, Warp, standardised
+from phidro.kernels import RBF, expanded_distances, keys, same
 from phidro.memory import block_entries
-from phidro.surrogate.base import Observations, Uploaded
-from phidro.surrogate.prior import CONSTANT, SMOOTHNESSES, DefaultKernel, GPPrior, Hyperparameters, stationary
-
-T = TypeVar("T")
+from phidro.surrogate.base import Observations
+from phidro.surrogate.prior import CONSTANT, SMOOTHNESSES, DefaultKernel, GPPrior, stationary
 
 LIMIT = 7.0  # of each entry of z
 _STEPS, _FURTHER_STEPS = 6, 3  # from the prior's start, and from the fit of another smoothness
 _LONGER = {RBF: -0.6, 1.5: 0.3, 0.5: 0.7}  # how far z of a length lies from that at smoothness 5/2, as a rule
 # Nats. A fit that is still far from its optimum, as those of exact results are, goes on until it is near.
 _MORE_ROUNDS, _FAR, _NEAR = 8, 4.0, 0.25
-_ALIKE, _ALIKE_TARGETS = 0.04, 0.2  # of each real range, and of the standard deviation of the targets
-_PADDED = 64  # the rows of a fit are a multiple of this, so that studies keep one shape
 _MOST_ROWS = 512  # to fit on; every GP is conditioned on all
 
 
@@ -54,42 +50,34 @@ class Fit(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Likelihood:
-    """The rows that G GPs are fitted to. A row whose ``counts`` is 0 only fills the shape."""
+    """The rows that G GPs are fitted to."""
 
     prior: GPPrior
     points: Tensor  # (G, N, d)
-    counts: Tensor  # (G, N, 1)
-    basis: Tensor  # (G, N, 3), of the warp
-    slopes: Tensor  # (G, N, 3)
-    gram: Tensor  # (G, 3, 3)
+    basis: Tensor  # (G, N, k), of the warp
+    slopes: Tensor  # (G, N, k)
+    gram: Tensor  # (G, k, k)
     noise: Tensor | None  # (G, 1, 1), its variance, if that is known
 
     @classmethod
-    def of(cls, prior: GPPrior, there: Uploaded, warp: Warp | None) -> Self:
-        """Return that of all the rows."""
-        counts = torch.ones_like(there.targets[..., None])
+    def of(cls, observations: Observations, warp: Warp | None) -> Self:
+        """Return that of all the rows or, of too many, of a random choice that keeps replicates together."""
+        there = observations.on_device
+        points, targets = there.points, there.targets
+        if points.shape[1] > _MOST_ROWS:
+            chance = (1e3 * keys(observations.points)).frac().abs().float()
+            rows = chance.argsort(stable=True)[:, :_MOST_ROWS].to(points.device)
+            points, targets = take(points, rows), take(targets, rows)
         if warp is not None:
-            return cls(prior, there.points, counts, *warp.basis(there.targets), warp.gram, there.noise)
-        first = torch.eye(3, dtype=counts.dtype, device=counts.device)[0]  # only the first coefficient, 1, counts
-        gram = first.diag().expand(len(counts), -1, -1)
-        return cls(prior, there.points, counts, there.targets[..., None] * first, counts * first, gram, there.noise)
+            return cls(observations.prior, points, *warp.basis(targets), warp.gram, there.noise)
+        first = torch.eye(1 + BENDS, dtype=points.dtype, device=points.device)[0]  # only the straight part counts
+        basis, gram = targets[..., None] * first, first.diag().expand(len(points), -1, -1)
+        return cls(observations.prior, points, basis, first.expand_as(basis), gram, there.noise)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
         """Return it with a change along the leading axis."""
-        changed: dict[str, Any] = {
-            name: change(getattr(self, name)) for name in ("points", "counts", "basis", "slopes", "gram")
-        }
+        changed: dict[str, Any] = {name: change(getattr(self, name)) for name in ("points", "basis", "slopes", "gram")}
         return replace(self, noise=None if self.noise is None else change(self.noise), **changed)
-
-    def on_rows(self, rows: Tensor, counts: Tensor) -> Self:
-        """Return that of some rows, ``(G, k)``."""
-        points, basis, slopes = (t.take_along_dim(rows[..., None], 1) for t in (self.points, self.basis, self.slopes))
-        return replace(self, points=points, counts=counts[..., None], basis=basis * counts[..., None], slopes=slopes)
-
-    def warped(self, found: Hyperparameters) -> tuple[Tensor, Tensor]:
-        """Return g, ``(G, N, 1)``, and the coefficients that give it."""
-        coefficients = found.warp * (found.warp.mT @ self.gram @ found.warp).rsqrt()
-        return self.basis @ coefficients, coefficients
 
     def loss(self, z: Tensor, smoothness: Tensor) -> Tensor:
         """Return -ln p(z, targets) up to a constant, ``(G,)``."""
@@ -116,21 +104,6 @@ class Likelihood:
         return fits[0] if len(fits) == 1 else Fit(*map(torch.cat, zip(*fits, strict=True)))
 
     @cached_property
-    def pairs(self) -> Tensor:
-        """Whether both rows count, ``(G, N, N)``."""
-        return self.counts * self.counts.mT
-
-    @cached_property
-    def counted(self) -> Tensor:
-        """The identity matrix of the rows that count."""
-        return self.counts[..., 0].diag_embed()
-
-    @cached_property
-    def fixed(self) -> Tensor:
-        """The constant term of the covariance, and a variance of 1 for each row that does not count."""
-        return (1 - self.counts[..., 0]).diag_embed().add_(self.pairs, alpha=CONSTANT)
-
-    @cached_property
     def cells(self) -> Tensor:
         """Whether both rows are one cell, ``(G, 1, N, N)``."""
         return same(self.points, self.points)[:, None].to(self.points)
@@ -155,24 +128,21 @@ class _Evaluation:
         self.terms = torch.cat([sides[:, :1] * sides[:, 1:], sides], 1).mul_(found.variances)
         if prior.is_discrete:
             self.terms = torch.cat([self.terms, likelihood.cells * found.cell[:, None]], 1)
-        covariance = torch.addcmul(likelihood.fixed, self.terms.sum(1), likelihood.pairs)
-        covariance.diagonal(dim1=1, dim2=2).addcmul_(found.noise[:, 0], likelihood.counts[..., 0])
+        covariance = self.terms.sum(1).add_(CONSTANT)
+        covariance.diagonal(dim1=1, dim2=2).add_(found.noise[:, 0])
         self.factor, failed = torch.linalg.cholesky_ex(covariance)
 
-        self.g, self.coefficients = likelihood.warped(found)
-        self.stretch = likelihood.slopes @ self.coefficients
+        self.coefficients = standardised(found.warp, likelihood.gram)
+        self.g, self.stretch = likelihood.basis @ self.coefficients, likelihood.slopes @ self.coefficients
         self.whitened = torch.linalg.solve_triangular(self.factor, self.g, upper=False)
-        logs = (
-            self.factor.diagonal(dim1=1, dim2=2)[..., None]
-            .log()
-            .addcmul(likelihood.counts, self.stretch.log(), value=-1)
-        )
+        logs = (self.factor.diagonal(dim1=1, dim2=2)[..., None] / self.stretch).log_()
         loss = logs.addcmul_(self.whitened, self.whitened, value=0.5).sum((1, 2)).add_(z.square().sum(-1), alpha=0.5)
         self.loss = loss.masked_fill_(failed > 0, torch.inf).nan_to_num_(torch.inf, torch.inf)
 
     def fit(self) -> Fit:
         likelihood, z = self.likelihood, self.z
-        inverse = torch.linalg.solve_triangular(self.factor, likelihood.counted, upper=False)
+        identity = torch.eye(self.g.shape[1], dtype=z.dtype, device=z.device)
+        inverse = torch.linalg.solve_triangular(self.factor, identity, upper=False)
         alpha, precision = inverse.mT @ self.whitened, inverse.mT @ inverse
         variances, lengths = self._of_variances(alpha, precision), self._of_lengths(alpha, precision)
         warp, warp_gradient = self._of_warp(alpha)
@@ -223,11 +193,11 @@ class _Evaluation:
         return parts[0] if len(parts) == 1 else (parts[0][0] + parts[1][0], parts[0][1] + parts[1][1])
 
     def _of_warp(self, alpha: Tensor) -> tuple[Tensor, Tensor]:
-        """Return u, ``(G, N, 3)``, and the gradient, ``(G, 1, 3)``, for the logarithms of its coefficients."""
+        """Return u, ``(G, N, k)``, and the gradient, ``(G, 1, k)``, for the logarithms of its coefficients."""
         likelihood, coefficients = self.likelihood, self.coefficients.mT
         shares = (coefficients @ likelihood.gram) * coefficients  # of each in the variance of g
         moved = torch.addcmul(likelihood.basis * coefficients, self.g, shares, value=-1)
-        stretched = likelihood.counts.mT @ (likelihood.slopes * coefficients / self.stretch - shares)
+        stretched = (likelihood.slopes * coefficients / self.stretch - shares).sum(1, keepdim=True)
         return moved * -(2**0.5), alpha.mT @ moved - stretched
 
 
@@ -262,35 +232,6 @@ def settled(likelihood: Likelihood, fits: Fit) -> Fit:
     return fits
 
 
-class Likelihoods(NamedTuple):
-    """Those of all the studies, in groups that fit equally many rows."""
-
-    groups: list[tuple[Tensor | None, Likelihood]]  # the positions of the studies, unless they are all in one group
-
-    def each(self, work: Callable[..., T], *arguments: Tensor) -> T:
-        """Return a record of tensors by study, from a function of a likelihood and of its studies' arguments."""
-        parts = [work(its, *(a if at is None else a[at] for a in arguments)) for at, its in self.groups]
-        if len(parts) == 1:
-            return parts[0]
-        order = torch.cat([at for at, _ in self.groups]).argsort()  # type: ignore[misc]
-        return type(parts[0])(*(torch.cat(field)[order] for field in zip(*parts, strict=True)))  # type: ignore[call-overload]
-
-
-def likelihoods(observations: Observations, warped: bool) -> Likelihoods:
-    """Return them on the rows that are to be fitted, padded to a size that depends on the study alone."""
-    there, prior = observations.on_device, observations.prior
-    whole = Likelihood.of(prior, there, Warp.of(there.targets) if warped else None)
-    order, kept = _rows_to_fit(prior, observations.points, observations.targets)
-    sizes, groups = (-(-kept // _PADDED) * _PADDED).clamp(max=order.shape[1]), []
-    for size in sizes.unique().tolist():
-        [studies] = (sizes == size).nonzero(as_tuple=True)
-        rows = order[studies, :size].where(torch.arange(size, device="cpu") < kept[studies, None], -1)
-        rows, at = rows.to(observations.device), None if len(studies) == len(sizes) else studies.to(observations.device)
-        some = whole if at is None else whole.map(itemgetter(at))
-        groups.append((at, some.on_rows(rows.clamp(min=0), (rows >= 0).to(there.targets))))
-    return Likelihoods(groups)
-
-
 def kernel_at(
     observations: Observations, z: Tensor, smoothness: Tensor, kinship: Tensor | None = None
 ) -> DefaultKernel:
@@ -307,37 +248,15 @@ def kernel_at(
     return DefaultKernel(prior, found, untested * (-2 * kinship.log()).sqrt().view(-1, 1, 1))
 
 
-def regression_of(
-    observations: Observations, kernel: DefaultKernel, warp: Warp | None, unwarped: Tensor | None = None
-) -> BatchedRegression:
-    """Return the GPs of some kernels, given all the rows of their studies. Those flagged ``unwarped`` have no bend."""
+def regression_of(observations: Observations, kernel: DefaultKernel, warp: Warp | None) -> BatchedRegression:
+    """Return the GPs of some kernels, given all the rows of their studies."""
     there, found = observations.on_device, kernel.hyperparameters
     size = len(found.noise) // len(there.points)
     points, targets, unwarp = repeat(there.points, size), repeat(there.targets, size)[..., None], None
     if warp is not None:
-        basis, coefficients = repeat(warp.basis(there.targets)[0], size), found.warp.clone()
-        if unwarped is not None:
-            coefficients[:, 1:] *= ~unwarped.view(-1, 1, 1)
-        warp = Warp(*(repeat(each, size) for each in warp))
-        targets, unwarp = basis @ warp.standardised(coefficients), warp.inverse(coefficients, found.noise[:, 0])
+        basis, warp = repeat(warp.basis(there.targets)[0], size), Warp(*(repeat(each, size) for each in warp))
+        targets, unwarp = basis @ standardised(found.warp, warp.gram), warp.inverse(found.warp, found.noise[:, 0])
     return BatchedRegression.of(kernel, points, targets, found.noise, unwarp)
-
-
-def _rows_to_fit(prior: GPPrior, points: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Return an order of each study's rows, ``(G, N)``, and how many of the first ones are to be fitted.
-
-    Of the rows that are alike in their real inputs and in their outcomes too, one is enough. A search crowds its rows.
-    Were all to count, the lengths would shrink to fit the least wrinkle among them, such as a kink, and the model would
-    forget what it knew of the rest of the space. Of too many rows, a random choice is kept, with replicates together.
-    """
-    repeated = torch.zeros_like(targets, dtype=torch.bool)
-    if not prior.is_discrete:
-        cells = torch.cat([points, (targets[..., None] / _ALIKE_TARGETS).round()], -1)
-        cells[..., prior.real_columns] = (cells[..., prior.real_columns] / _ALIKE).round()
-        ordered, order = keys(cells).sort(stable=True)
-        repeated.scatter_(1, order[:, 1:], ordered.diff() < SAME)
-    chance = (1e3 * keys(points)).frac().abs().float() if points.shape[1] > _MOST_ROWS else 0
-    return (2 * repeated + chance).argsort(stable=True), (~repeated).sum(-1).clamp(max=_MOST_ROWS)
 
 
 def _solve(curvature: Tensor, gradient: Tensor) -> Tensor:

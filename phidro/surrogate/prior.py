@@ -20,18 +20,20 @@ import torch
 from torch import Tensor
 
 from phidro.devices import Constant
+from phidro.gp.warp import BENDS
 from phidro.kernels import RBF, Factor, Term, expanded_distances, same
 from phidro.space import Categorical, Real, Space
 
 CONSTANT = 0.5  # the variance of the constant term
 SMOOTHNESSES = (2.5, RBF, 1.5, 0.5)  # a smoothness is a position among these
 # The mean and the standard deviation of the logarithms of a, b, c and the residual, in variances of the warped outcome;
-# of the odds that the residual is the cell's own and not noise; and of the warp's two strengths. Real inputs can be
-# known far more precisely than cells.
-_REAL_PRIORS = [*[(-1.0, 1.5)] * 3, (-3.5, 2.0), (1.5, 2.0), (-3.0, 2.0), (-3.0, 2.0)]
+# of the odds that the residual is the cell's own and not noise; and of the warp's strengths, at which a narrow bend
+# rises as far as a wide one. Real inputs can be known far more precisely than cells.
+_REAL_PRIORS = [*[(-1.0, 1.5)] * 3, (-5.5, 2.5), (1.5, 2.0), *[(-3.0, 2.0)] * 2, *[(-1.3, 2.0)] * 2]
 _DISCRETE_PRIORS = [*[(-1.0, 1.0)] * 3, (-2.5, 1.0), *_REAL_PRIORS[4:]]
 # Whether a run fails is a toss of a coin, so more of it is noise, and a lone failure is seldom the fault of its cell.
 _CHANCE_PRIORS = [*[(-2.0, 1.5)] * 3, (-1.0, 2.0), (-1.5, 2.0), *_REAL_PRIORS[5:]]
+_GENERAL = 6 + BENDS  # hyperparameters before the scales, among them the warp's first coefficient, which is 1
 _OWN_SHARE = 0.3  # of the squared distance between two levels with descriptors, before any data
 _DESCRIBED_NOVELTY = 0.03  # of the distance of untested levels as a group; descriptors say most of how they differ
 _TIP = 1e-9  # is added to r², so that no rounding of it shows at the sharp tip of a rough kernel
@@ -69,13 +71,13 @@ class Hyperparameters(NamedTuple):
     cell: Tensor  # d
     noise: Tensor
     learned_noise: Tensor  # what z says of it, even if it is known
-    warp: Tensor  # (G, 3, 1), its coefficients
+    warp: Tensor  # (G, 1 + BENDS, 1), its coefficients
     scales: Tensor  # (G, 1, d), 1 over the length in each column
     smoothness: Tensor  # (G,)
 
 
 class GPPrior:
-    """z has seven general entries, then one for the length of each input, and then one for each column of levels.
+    """z has its general entries, then one for the length of each input, and then one for each column of levels.
 
     A ``blind`` prior takes the effect of the contexts for noise. One ``of_chance`` is for whether runs fail.
     """
@@ -90,7 +92,7 @@ class GPPrior:
         centre, loadings = self._logarithms(owners)
         self.centre, self.loadings = Constant(centre), Constant(loadings)
         # How fast the logarithm of a variance, a strength or a squared scale rises with each entry of z.
-        rates = loadings * np.r_[np.ones(8), np.full(len(owners), 2)]
+        rates = loadings * np.r_[np.ones(_GENERAL), np.full(len(owners), 2)]
         self.rates = Constant(rates.max(-1) + rates.min(-1))
         # From long lengths, a fit can settle on an input that does nothing and wiggles in another.
         short = [0.0] * len(_REAL_PRIORS) + [-1.5 * each.is_numeric for each in inputs]
@@ -109,7 +111,7 @@ class GPPrior:
     def hyperparameters(self, z: Tensor, smoothness: Tensor, noise: Tensor | None = None) -> Hyperparameters:
         """Return those of z, ``(G, len(z))``. The variance of the ``noise`` may be known."""
         values = torch.addmm(self.centre.on(z.device), z, self.loadings.on(z.device)).exp()[..., None]
-        variances, residual, odds, warp, scales = values.split([3, 1, 1, 3, values.shape[1] - 8], 1)
+        variances, residual, odds, warp, scales = values.split([3, 1, 1, 1 + BENDS, values.shape[1] - _GENERAL], 1)
         learned = residual / (1 + odds) if self.is_discrete else residual
         floor = variances.sum(1, keepdim=True).mul_(1e-10).add_(1e-7)  # keeps the covariance definite in float64
         total = floor + (learned if noise is None else noise)
@@ -137,11 +139,11 @@ class GPPrior:
         """Return the centre and the loadings that give a, b, c, the residual, the odds, the warp and the scales."""
         general = np.array(_CHANCE_PRIORS if self.of_chance else _DISCRETE_PRIORS if self.is_discrete else _REAL_PRIORS)
         n, own = sum(each.kind != "descriptors" for each in self.inputs), self.n_shared
-        centre = np.zeros(8 + len(owners))
+        centre = np.zeros(_GENERAL + len(owners))
         loadings = np.zeros((self.n_shared + sum(not each.is_numeric for each in owners), len(centre)))
-        places = [0, 1, 2, 3, 4, 6, 7]  # the warp's first coefficient is 1
+        places = [*range(5), *range(6, _GENERAL)]
         centre[places], loadings[range(len(general)), places] = general.T
-        for place, each in enumerate(owners, 8):
+        for place, each in enumerate(owners, _GENERAL):
             shared = len(general) + self.inputs.index(each)
             if each.is_numeric:
                 centre[place], loadings[shared, place] = -math.log(0.45 * math.sqrt(n)), -0.75
@@ -152,7 +154,7 @@ class GPPrior:
             loadings[shared, place] = 0.75 if each.described else 0.5
             loadings[own, place] = 0.5 if each.kind == "descriptors" else 0.25  # many a descriptor is idle
             own += 1
-        centre[8 + self.d_x :] -= 100 * self.blind
+        centre[_GENERAL + self.d_x :] -= 100 * self.blind
         return centre, loadings
 
 

@@ -157,7 +157,8 @@ def test_the_chosen_context_leaves_the_least_variance_in_the_robust_value(form):
     for x in rand(3, 2, seed=3):
         points = grid(x[None])[0]
         means = model.posterior(points).mean
-        weights = BALL.worst_case(means[:, 0]).weights
+        feared = means - 2 * model.posterior(points).variance.sqrt()
+        weights = (BALL.worst_case(means[:, 0]).weights + BALL.worst_case(feared[:, 0]).weights) / 2
         after = (conditioned(model, *pair).posterior(points) for pair in zip(points, means, strict=True))
         left = torch.stack([weights @ each.distribution.covariance_matrix @ weights for each in after])
         assert torch.equal(choose_context(model, BALL, x), CONTEXTS[left.argmin()])

@@ -81,7 +81,7 @@ def test_the_initial_design_spreads_out_and_goes_on_past_pending_rows(options):
 
 
 def test_pending_rows_with_no_context_count_as_explored_and_leave_the_recommendation_alone():
-    optimizer = make()
+    optimizer = make(outcomes_count=False)
     optimizer.tell([{"x": x, "c": 0.5, "y": math.sin(40 * x)} for x in (0.4, 0.43, 0.46, 0.5, 0.54, 0.57, 0.6)])
     before, [first] = optimizer.recommend(), optimizer.ask()
     optimizer.tell(pending([first]))

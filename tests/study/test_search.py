@@ -9,7 +9,7 @@ from botorch.models import SingleTaskGP
 
 import phidro
 from phidro import Categorical, Optimizer, Real
-from phidro.criteria import PairwiseKnowledgeGradient
+from phidro.criteria import overtaking
 from tests.study.test_optimizer import LEVELS, drive, make
 
 LOTS = {"c": Categorical(["a", "b"])}
@@ -105,8 +105,8 @@ def test_the_default_runs_the_cells_that_decide_between_the_leaders():
     ],
 )
 def test_a_method_with_its_own_acquisition_or_context_never_looks_ahead(parts, looks_ahead, monkeypatch):
-    calls, gains = [], PairwiseKnowledgeGradient.gains
-    monkeypatch.setattr(PairwiseKnowledgeGradient, "gains", lambda *arguments: calls.append(1) or gains(*arguments))
+    calls = []
+    monkeypatch.setattr("phidro.policy.rules.overtaking", lambda *arguments: calls.append(1) or overtaking(*arguments))
     two_close_rivals(method=phidro.Method(**parts)).ask(2)
     assert bool(calls) == looks_ahead
 

@@ -15,12 +15,12 @@ from phidro.criteria import BETA, PairwiseKnowledgeGradient, average_parts
 from phidro.gp import Layout, bind
 from phidro.gp.batched import ANCHORS, BatchedGP, BatchedRegression, InterpolatedGP, bound, kernel_between
 from phidro.gp.product import ProductGP
-from phidro.gp.warp import Warp
+from phidro.gp.warp import Warp, standardised
 from phidro.kernels import kernel_matrix
 from phidro.space import Space
 from phidro.surrogate.base import Cells, Observations
 from phidro.surrogate.default import DefaultPosterior, DefaultSurrogate
-from phidro.surrogate.fit import kernel_at, likelihoods, regression_of
+from phidro.surrogate.fit import Likelihood, kernel_at, regression_of
 from phidro.surrogate.prior import SMOOTHNESSES, prior_of
 from tests.gps import outcome, rand
 from tests.models.problems import tensor
@@ -57,11 +57,14 @@ def size_of(observations):
 
 def warped(warp, y, coefficients):
     basis, slopes = warp.basis(y[None])
-    return (each[0] @ warp.standardised(coefficients)[0, :, 0] for each in (basis, slopes))
+    return (each[0] @ standardised(coefficients, warp.gram)[0, :, 0] for each in (basis, slopes))
 
 
 def test_the_inverse_undoes_the_warp_whose_slope_is_its_derivative():
-    y, coefficients = observed(rand(50, 2), rand(50) ** 4).targets[0].requires_grad_(), tensor([[[1], [20], [3]]])
+    y, coefficients = (
+        observed(rand(50, 2), rand(50) ** 4).targets[0].requires_grad_(),
+        tensor([[[1], [20], [3], [30], [9]]]),
+    )
     g, slope = warped(warp := Warp.of(y.detach()[None]), y, coefficients)
     assert [g.mean().item(), g.std(correction=0).item()] == pytest.approx([0, 1], abs=1e-12)
     torch.testing.assert_close(torch.autograd.grad(g.sum(), y)[0], slope)
@@ -69,7 +72,7 @@ def test_the_inverse_undoes_the_warp_whose_slope_is_its_derivative():
 
 
 def test_the_expected_outcome_allows_for_the_noise_and_the_uncertainty_under_the_warp():
-    warp, coefficients = Warp.of(observed(rand(50, 2), rand(50) ** 4).targets), tensor([[[1], [20], [0]]])
+    warp, coefficients = Warp.of(observed(rand(50, 2), rand(50) ** 4).targets), tensor([[[1], [20], [0], [0], [0]]])
     exact, density = warp.inverse(coefficients, tensor([[0.0]])), scipy.stats.norm(0.3, 0.5).pdf
     truth = scipy.integrate.quad(lambda g: exact(tensor([[g]])).item() * density(g), -4, 4, epsabs=1e-4)[0]
     mean, _ = warp.inverse(coefficients, tensor([[0.09]])).moments(tensor([[0.3]]), tensor([[0.16]]))
@@ -81,7 +84,7 @@ def test_the_expected_outcome_allows_for_the_noise_and_the_uncertainty_under_the
 def test_the_loss_is_the_density_of_the_outcomes_and_the_prior_and_has_its_gradient(space, smoothness):
     observations = wavy(space, 12)
     z, kind, points = rand(size_of(observations), seed=1) - 0.5, torch.tensor([smoothness]), observations.points[0]
-    kernel, [(_, likelihood)] = at(observations, z, smoothness).kernel, likelihoods(observations, True).groups
+    kernel, likelihood = at(observations, z, smoothness).kernel, Likelihood.of(observations, observations.warp)
     g, slopes = warped(Warp.of(observations.targets), observations.targets[0], kernel.hyperparameters.warp)
     covariance = kernel_matrix(kernel.terms(), points, points) + kernel.hyperparameters.noise[0] * torch.eye(12)
     expected = scipy.stats.multivariate_normal(cov=covariance).logpdf(g) + slopes.log().sum().item()
@@ -96,7 +99,7 @@ def test_the_loss_is_the_density_of_the_outcomes_and_the_prior_and_has_its_gradi
 def test_the_fit_ends_within_a_nat_of_a_general_optimiser(space, deviation):
     observations = wavy(space, 40, deviation=deviation)
     posterior = DefaultSurrogate().fit(observations)
-    fit, [(_, likelihood)] = posterior._fit(observations), likelihoods(observations, posterior.warped).groups
+    fit, likelihood = posterior._fit(observations), Likelihood.of(observations, posterior._warp_of(observations))
     kind = fit.smoothness[0, fit.loss.argmin(), None]
     best = scipy.optimize.minimize(lambda z: likelihood.loss(tensor(z)[None], kind).item(), [0.0] * fit.z.shape[-1])
     assert fit.loss.min() < best.fun + 1
@@ -113,7 +116,7 @@ def test_skewed_outcomes_get_a_warp_and_plain_ones_do_not():
 @pytest.mark.parametrize("n", [3, 150])
 def test_a_warped_members_moments_are_those_of_its_samples(n):
     points, x = rand(15, 2), rand(1, 2, 1, seed=1)
-    gp = BatchedGP(at(observed(points, outcome(points)[:, 0].exp()), rand(9) + 1), rand(1, n, 1, seed=2))
+    gp = BatchedGP(at(observed(points, outcome(points)[:, 0].exp()), rand(11) + 1), rand(1, n, 1, seed=2))
     samples = gp.sample(x, torch.special.ndtri(rand(40_000, n + ANCHORS)))
     mean, variance = gp.marginals(x)
     assert ((samples.mean(2) - mean).abs() < 0.03 * variance.sqrt()).all()
@@ -122,7 +125,7 @@ def test_a_warped_members_moments_are_those_of_its_samples(n):
 
 @pytest.mark.parametrize("smoothness", range(4))
 def test_samples_through_anchors_have_nearly_the_covariance_of_the_contexts(smoothness):
-    regression = at(wavy("real", 30), torch.zeros(9, dtype=torch.float64), smoothness)
+    regression = at(wavy("real", 30), torch.zeros(11, dtype=torch.float64), smoothness)
     gp, x = BatchedGP(regression, contexts := rand(1, 400, 1, seed=2)).unwarped[0], tensor([[[0.4]]])
     root = gp.sample(x, torch.eye(400 + ANCHORS).double()) - gp.mean(x)[:, :, None]
     for weights in (torch.ones(400).double(), (contexts[0, :, 0] < 0.2).double(), rand(400) ** 20):
@@ -157,7 +160,7 @@ def test_every_answer_of_the_batched_gp_is_that_of_its_botorch_model(errors):
 
 
 def test_the_prior_of_very_many_contexts_is_all_but_exact(monkeypatch):
-    regression, contexts = at(wavy("real", 30), torch.zeros(9, dtype=torch.float64)), rand(1, 2500, 1, seed=2)
+    regression, contexts = at(wavy("real", 30), torch.zeros(11, dtype=torch.float64)), rand(1, 2500, 1, seed=2)
     x, weights = rand(1, 3, 1), (rand(1, 3, 2500, seed=3) ** tensor([[1], [30], [3000]])).softmax(-1)
     ours = BatchedGP(regression, contexts).variance_of_average(x, weights)
     monkeypatch.setattr("phidro.gp.batched._WHOLE_PRIOR", 2500)
@@ -214,7 +217,7 @@ def test_replicates_that_differ_still_show_the_noise():
 
 def test_a_look_ahead_under_a_warp_moves_the_values_about_as_real_results_do():
     points, x, point = rand(25, 2), tensor([[[0.3], [0.7]]]), tensor([[[0.35, 0.8]]])
-    now = at(observed(points, (2 * outcome(points)[:, 0]).exp()), tensor([0, 0, 0, -1, 0, 3, 0, -1.5, -1.5]))
+    now = at(observed(points, (2 * outcome(points)[:, 0]).exp()), tensor([0, 0, 0, -1, 0, 3, 0, -3, -3, -1.5, -1.5]))
     ball, ends = stacked([PhiBall(rand(6, 1, seed=1), "chi2", 0.5)], CPU), []
     mean, variance = BatchedGP(now, point[..., 1:]).unwarped[0].marginals(point[..., :1])
     for sign in (1, -1):
