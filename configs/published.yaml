@@ -7,6 +7,6 @@ reference: observed
 evaluation: {radius: 0}
 initial: 5
 steps: 195
-seeds: 10
+seeds: 32
 refit_every: 3
 checkpoint_every: 39

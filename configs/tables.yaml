@@ -9,5 +9,5 @@ radius: 0.5
 choose_context: true
 initial: 10
 steps: 90
-seeds: 24
+seeds: 64
 refit_every: 5

@@ -28,7 +28,7 @@ Utility = Callable[[Tensor], Tensor]  # of the outcome in a context; the adversa
 
 BETA = 1.5  # of the bound on the average
 WIDE_BETA = 9.0  # of the bound that says whether a decision could still turn out best
-_LISTED = 24  # the decisions with the highest such bounds that compete with the leader
+_LISTED = 16  # the decisions with the highest such bounds that compete with the leader
 _PEAKS, _APART = 12, 0.2  # the same where x is not enumerated, each this share of a range from the others
 _NEARBY = 32  # the decisions around the leader
 _FAR = 25.0  # standard deviations; rivals that trail by more count as this far, so that no gain rounds to 0

@@ -17,7 +17,7 @@ from phidro.kernels import largest_differences
 from phidro.policy.task import Task
 
 _LEADERS = 5
-_LONG, _FEWER = 16, 256  # on a longer shortlist, a decision that is no leader has only so many samples
+_LONG, _FEWER = 16, 128  # on a longer shortlist, a decision that is no leader has only so many samples
 _SURE = 0.95  # the chance that no decision is better by more than the possible gain
 HIDDEN_PEAKS = 2.5  # how many higher peaks are expected to hide, over the mean gap
 _HEIGHT = 0.5  # their mean height above the best decision, over its lead on a typical one
