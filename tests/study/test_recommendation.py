@@ -121,7 +121,7 @@ def test_a_methods_own_set_and_criterion_are_the_ones_reported():
 
 def test_a_loss_in_the_tail_of_the_reference_moves_the_recommendation():
     optimizer = make(contexts={"c": Real(-3, 5)}, reference=torch.distributions.Normal(1.0, 1.0))
-    grid = product(np.linspace(0, 1, 5), np.linspace(-3, 5, 30))
+    grid = product(np.linspace(0, 1, 7), np.linspace(-3, 5, 30))
     optimizer.tell([{"x": x, "c": c, "y": x - x * x * (0.25 + 100 * math.exp(3 * (c - 5)))} for x, c in grid])
     assert optimizer.recommend().parameters["x"] == pytest.approx(0.41, abs=0.04)
 

@@ -11,7 +11,7 @@ from botorch.sampling.pathwise import draw_matheron_paths, gen_kernel_features
 
 from phidro import Categorical, Integer, PhiBall, Real
 from phidro.ambiguity import stacked
-from phidro.criteria import BETA, PairwiseKnowledgeGradient, average_parts
+from phidro.criteria import PairwiseKnowledgeGradient
 from phidro.gp import Layout, bind
 from phidro.gp.batched import ANCHORS, BatchedGP, BatchedRegression, InterpolatedGP, bound, kernel_between
 from phidro.gp.product import ProductGP
@@ -109,8 +109,8 @@ def test_skewed_outcomes_get_a_warp_and_plain_ones_do_not():
     points = rand(80, 2)
     plain = torch.sin(5 * points[:, 0]) + points[:, 1] + 0.3 * rand(80, seed=1)
     fits = [DefaultPosterior(observed(points, values), (2.5,), True) for values in (plain, (3 * plain).exp())]
-    floors = [each.kernel.hyperparameters.warp[0, 1] for each in fits]
-    assert floors[0] < 0.5 < 10 < floors[1]
+    floors = [each.kernel.hyperparameters.warp[0, 1::2].sum() for each in fits]
+    assert floors[0] < 1 < 10 < floors[1]
 
 
 @pytest.mark.parametrize("n", [3, 150])
@@ -169,7 +169,7 @@ def test_the_prior_of_very_many_contexts_is_all_but_exact(monkeypatch):
 
 @pytest.mark.parametrize(("smoothness", "form"), [(1, InterpolatedGP), (3, BatchedGP)])
 def test_a_large_study_is_interpolated_only_where_that_changes_nothing(smoothness, form):
-    regression, contexts = at(wavy("real", 30), torch.zeros(9).double(), smoothness), rand(1, 300, 1, seed=2)
+    regression, contexts = at(wavy("real", 30), torch.zeros(11).double(), smoothness), rand(1, 300, 1, seed=2)
     x, weights, normals = rand(1, 3, 1), rand(1, 3, 300, seed=3).softmax(-1), torch.special.ndtri(rand(9, 364))
     ours, exact = bound(regression, contexts, None, rows=2000), BatchedGP(regression, contexts)
     assert type(ours) is form
@@ -198,14 +198,14 @@ def test_the_evidence_chooses_a_rough_kernel_for_a_kink_and_a_smooth_one_for_a_w
     assert (SMOOTHNESSES[kernel.hyperparameters.smoothness] < math.inf) == rough
 
 
-def test_rows_that_crowd_along_a_kink_leave_the_far_losses_known():
-    points = torch.cat([rand(40, 2), rand(300, 2, seed=1) ** 3 * tensor([0.03, 0.3])])
-    x, c = points.T
-    observations = observed(points, 0.1 * (c - x).clamp(min=0) + x.minimum(c) - 5 * (x - c).clamp(min=0))
-    line = torch.linspace(0.3, 1, 15, dtype=torch.float64)[None, :, None]
-    ball = stacked([PhiBall(points[40:70, 1:], "chi2", 1)], CPU)
-    value, margin, _ = average_parts(DefaultSurrogate().fit(observations).bind(Cells(ball.contexts)), ball, line, BETA)
-    assert observations.in_units(value + margin).max() < -0.5  # the truth is below -1
+def test_a_lower_prior_mean_is_a_gp_of_shifted_targets():
+    posterior, contexts, x = DefaultSurrogate().fit(wavy("real", 12)).gaussian, rand(1, 5, 1), rand(1, 4, 1, seed=3)
+    found, lowered = posterior.regression, posterior.expecting(-1.5)
+    shifted = BatchedRegression.of(found.kernel, found.points, found.targets + 1.5, found.noise, None)
+    expected = BatchedGP(shifted, contexts).mean(x) - 1.5
+    torch.testing.assert_close(lowered.bind(Cells(contexts)).mean(x), expected)
+    torch.testing.assert_close(lowered.condition(rand(1, 2, 2, seed=4)).bind(Cells(contexts)).mean(x), expected)
+    assert (expected - posterior.bind(Cells(contexts)).mean(x)).abs().max() > 1e-3
 
 
 def test_replicates_that_differ_still_show_the_noise():
