@@ -20,7 +20,7 @@ from torch import Tensor
 from phidro.ambiguity import AmbiguitySet, Balls, worst_weights
 from phidro.batches import best, best_first, distinct, take
 from phidro.gp import GP
-from phidro.kernels import expanded_distances, same
+from phidro.kernels import ROUNDING, expanded_distances, same
 from phidro.space import Score, Search
 
 Adversary = AmbiguitySet | Balls
@@ -133,4 +133,5 @@ def information(pairs: PairwiseKnowledgeGradient, contexts: Tensor) -> Tensor:
 def gaps(x: Tensor, tried: Tensor, spread: Tensor) -> Tensor:
     """Return the share of some evenly spread decisions that are nearer to each x than its nearest experiment is."""
     room = expanded_distances(x, tried).amin(-1, keepdim=True)
+    room = room.where(room > ROUNDING**2 * x.shape[-1], 0)  # x itself was run
     return (expanded_distances(x, spread) < room - 1e-9).to(x).mean(-1)

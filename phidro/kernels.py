@@ -20,6 +20,7 @@ _SMALLEST_EXPONENT = -150.0  # keeps products of kernel values clear of denormal
 _FEW_COLUMNS = 8
 _UNRELATED = 1e6  # a frequency at which the phases of different levels have nothing to do with each other
 SAME = 1e-11  # between keys: far more than roundings add up to, and far less than the finest step of a parameter
+ROUNDING = 0.01  # a real value within this share of its range from a planned one is that value, rounded
 _RESIDUAL = 2e-15  # a few roundings of a unit diagonal, so a complete basis is as exact as the matrix itself
 
 

@@ -14,12 +14,13 @@ from phidro.decision.recommender import RIVALS_APART, Recommender
 from phidro.decision.samples import SAMPLES, coupled, median, summary
 from phidro.devices import Constant
 from phidro.kernels import largest_differences
+from phidro.policy.bound import CAUTION
 from phidro.policy.task import Task
 
 _LEADERS = 5
 _LONG, _FEWER = 16, 128  # on a longer shortlist, a decision that is no leader has only so many samples
 _SURE = 0.95  # the chance that no decision is better by more than the possible gain
-HIDDEN_PEAKS = 2.5  # how many higher peaks are expected to hide, over the mean gap
+HIDDEN_PEAKS = 20.0  # how many higher peaks are expected to hide, over the mean square of the gaps
 _HEIGHT = 0.5  # their mean height above the best decision, over its lead on a typical one
 _UNIFORM = Constant((np.random.default_rng(0).permutation(SAMPLES) + 0.5) / SAMPLES)
 
@@ -57,8 +58,9 @@ def figures(recommender: Recommender, x: Tensor) -> Figures:
 
     values, means = take(joint, leaders).unbind(-1)
     met, (goals, feasible) = task.split(values)[1] >= 0, task.judge(joint[..., 0])
-    gains = goals[..., 0].where(feasible, -torch.inf).amax(1) - goals[:, 0, :, 0]
     hidden, further = _hidden_peak(recommender, shortlist)
+    own = goals[:, 0, :, 0]
+    best = task.objectives[0].possible(goals[..., 0].where(feasible, -torch.inf).amax(1).maximum(own) + further)
     return Figures(
         decisions=take(shortlist, leaders),
         real=take(chances, leaders) >= 0,
@@ -67,22 +69,26 @@ def figures(recommender: Recommender, x: Tensor) -> Figures:
         met=met.double().mean(2),
         feasible=met.all(-1).double().mean(2),
         best=take(chances, leaders) * (1 - hidden),
-        gain=(gains.clamp(min=0) + further).quantile(_SURE, dim=-1) * task.objectives[0].scale,
+        gain=(best - own).clamp(min=0).quantile(_SURE, dim=-1) * task.objectives[0].scale,
     )
 
 
 def _hidden_peak(recommender: Recommender, shortlist: Tensor) -> tuple[Tensor, Tensor]:
     """Return the chance that a higher peak hides in the gaps, ``(S, 1)``, and samples of what it adds to the best.
 
-    Such peaks are a Poisson process, and their heights are exponential. A level cannot hide: the GP knows of them all.
+    Such peaks are a Poisson process, and their heights are exponential. They count only where a decision could work and
+    meet the limits. A level cannot hide, since the GP knows of them all.
     """
-    task, spread = recommender.task, recommender.task.search.spread()
-    rate = HIDDEN_PEAKS * bool(task.search.domain.movable_columns)
-    chance = -(-rate * gaps(spread, recommender.models.decisions, spread).mean(-1, keepdim=True)).expm1()
-    goal = replace(recommender.screen(), task=replace(task, objectives=task.objectives[:1]))
-    best, typical = goal.at(shortlist).amax(-1), median(goal.at(spread))
-    height = _HEIGHT * (best - typical).clamp(min=0)[:, None]
-    return chance, height * (chance / _UNIFORM.on(chance.device)).clamp(min=1).log()
+    task, models, spread = recommender.task, recommender.models, recommender.task.search.spread()
+    x = torch.cat([spread, shortlist], 1)
+    goals, feasible = task.judge(replace(recommender.screen(), caution=-CAUTION).values(x))
+    open_, values, n = feasible & models.is_safe(x), goals[..., 0], spread.shape[1]
+    room = (gaps(spread, models.decisions, spread).square() * open_[:, :n]).mean(-1, keepdim=True)
+    chance = -(-HIDDEN_PEAKS * task.search.domain.has_numbers * room).expm1()
+    ordered = values[:, :n].where(open_[:, :n], torch.inf).sort().values
+    typical = take(ordered, open_[:, :n].sum(-1, keepdim=True) // 2)
+    lead = (values.where(open_, -torch.inf).amax(-1, keepdim=True) - typical).clamp(min=0)
+    return chance, _HEIGHT * lead * (chance / _UNIFORM.on(chance.device)).clamp(min=1).log()
 
 
 class _JointSamples:
@@ -137,8 +143,8 @@ def _regions(task: Task, shortlist: Tensor, joint: Tensor, entered: Tensor) -> T
     order = take(order, best_first(take(_wins(task, entered, joint)[0].mean(-1), order)))
     apart = 0 if task.search.domain.is_enumerated else RIVALS_APART
     heads = distinct(shortlist[:, :1], take(shortlist, order), apart, shortlist.shape[1])
-    gaps, places = largest_differences(heads, shortlist).float(), torch.arange(heads.shape[1], device=heads.device)
-    return take(gaps.argmin(2), gaps.argmin(1))[:, None] == places[:, None]
+    distances, places = largest_differences(heads, shortlist).float(), torch.arange(heads.shape[1], device=heads.device)
+    return take(distances.argmin(2), distances.argmin(1))[:, None] == places[:, None]
 
 
 def _chances(task: Task, entered: Tensor, joint: Tensor, regions: Tensor) -> Tensor:

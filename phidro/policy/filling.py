@@ -7,11 +7,10 @@ from torch import Tensor
 
 from phidro.ambiguity import Balls
 from phidro.batches import best, choose, take
-from phidro.kernels import expanded_distances, same
+from phidro.kernels import ROUNDING, expanded_distances, same
 from phidro.progress import counted
 
 APART = 0.05  # of a parameter's range; nearer decisions are one choice
-ROUNDING = 0.01  # a real value within this share of its range from a planned one is that value, rounded
 _SAME_PLAN = 1e-3  # a decision this near a planned one would be that experiment again
 _SAME_STEP = 1e-6  # where only such decisions are left, as on a fine ladder, this is the distance that counts
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from phidro import gp
 from phidro.ambiguity import Balls
 from phidro.batches import best, flagged_last, is_batchable, take
-from phidro.kernels import largest_differences, same
-from phidro.policy.filling import ROUNDING, Unfinished
+from phidro.kernels import ROUNDING, largest_differences, same
+from phidro.policy.filling import Unfinished
 from phidro.policy.space_filling import by_chance
 from phidro.policy.task import Task
 from phidro.space import Score

@@ -43,7 +43,7 @@ def default_policy(task: Task, models: Models, outcomes_count: bool) -> GuidedPo
     """Return the rule for one kind of user."""
     if not outcomes_count:
         return KnowledgeGradient(task, models)
-    if task.search.domain.movable_columns:  # levels have no corners
+    if task.search.domain.has_numbers:  # levels have no corners
         raised = {each.model for each in task.objectives[: task.n_goals] if each.target is None}
         posteriors = [its.expecting(-PESSIMISM) if at in raised else its for at, its in enumerate(models.posteriors)]
         models = replace(models, posteriors=posteriors)
@@ -109,7 +109,9 @@ class UpperConfidenceBound(_Rule):
     """
 
     def _ranked(self, planned: Tensor) -> Tensor:
-        ranked = self._ranked_by(self._bound(NARROW_BETA, caution=NARROW_BETA**0.5), planned)
+        # Real values can edge up to a limit from its safe side. A level or a step can only be tried.
+        caution = -CAUTION if self.task.search.domain.space.discrete_columns else NARROW_BETA**0.5
+        ranked = self._ranked_by(self._bound(NARROW_BETA, caution), planned)
         return ranked if self.task.probes is None else torch.cat([self._most_telling(ranked[:, :1]), ranked], 1)
 
     @torch.no_grad()

@@ -81,6 +81,10 @@ class ScaledObjective:
         miss = standard_deviation(pairs.values)
         return replace(pairs, values=-miss, weights=pairs.weights / (2 * miss[..., None] + 1e-6))
 
+    def possible(self, value: Tensor) -> Tensor:
+        """Return the nearest values that the objective can have."""
+        return self.sign * self.observations.possible(self.sign * value) if self.target is None else value.clamp(max=0)
+
     def in_units(self, value: Tensor) -> Tensor:
         if self.target is None:
             return self.observations.in_units(self.sign * value)

@@ -47,6 +47,11 @@ class Domain:
     def is_finite(self) -> bool:
         return self.space.size < math.inf
 
+    @property
+    def has_numbers(self) -> bool:
+        """Whether some parameter is a number that can vary, and not a level."""
+        return bool(self.movable_columns)
+
     @cached_property
     def is_enumerated(self) -> bool:
         """Whether a search scores every point."""

@@ -16,8 +16,7 @@ from phidro.decision.assessment import Figures, figures
 from phidro.decision.outliers import surprising_rows
 from phidro.decision.recommender import Recommender
 from phidro.decision.samples import SAMPLES
-from phidro.kernels import SAME, same
-from phidro.policy.filling import ROUNDING
+from phidro.kernels import ROUNDING, SAME, same
 from phidro.seeding import derive_seed
 from phidro.space import Row
 from phidro.study.lockstep import Group, Member, answered, in_lockstep

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import scipy
 
-from phidro.policy.filling import ROUNDING
+from phidro.kernels import ROUNDING
 from phidro.space import Row, Space
 from phidro.space.parameters import Categorical, Integer, Parameter, Real, as_number, is_blank
 

@@ -20,7 +20,7 @@ from phidro.seeding import Streams, derive_seed
 from phidro.surrogate.base import Cells, Observations
 from phidro.surrogate.fit import LIMIT, Fit, Likelihood, kernel_at, regression_of
 
-MOVE = 2.0  # the multiple of its misfit by which a shake moves a row
+MOVE = 2.5  # the multiple of its misfit by which a shake moves a row
 _SHAKES = 8  # of each member
 
 
