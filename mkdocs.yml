@@ -14,6 +14,7 @@ nav:
   - BoTorch and Ax: botorch-and-ax.md
   - Experimental design: design.md
   - Measurements of design: design-measurements.md
+  - The suite: suite.md
   - Benchmarks: benchmarks.md
   - Baselines: baselines.md
   - Running benchmarks: runner.md

@@ -1,4 +1,4 @@
-# The comparison of Husain, Nguyen and van den Hengel (2023), with every baseline, and one beta for all bounds.
+# The comparison of Husain, Nguyen and van den Hengel (2023), with every baseline, and one beta for all of theirs.
 # The tv and kl radii give the same worst case as the chi2 ball for values that rise evenly over the contexts.
 # Of six Wasserstein radii, 0.2 has about the least regret when the functions are known.
 problems: [branin, hartmann3, hartmann6, camel]

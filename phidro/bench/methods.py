@@ -107,7 +107,7 @@ def _bound(
     raw_samples: PositiveInt = RAW_SAMPLES,
     num_restarts: PositiveInt = NUM_RESTARTS,
 ) -> Method:
-    """Every bound has the default method's beta unless a config says otherwise, so that none wins by its width."""
+    """Every such bound has one beta unless a config says otherwise, so that none wins by its width."""
     return _searching(make(beta), raw_samples, num_restarts)
 
 

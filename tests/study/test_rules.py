@@ -114,3 +114,32 @@ def test_the_knowledge_gradient_spreads_a_batch_along_the_front_of_two_goals():
     assert front[:, 1] == pytest.approx(0.6, abs=0.1)
     assert np.diff(np.sort(np.r_[0, front[:, 0], 1])).max() < 0.25
     assert np.ptp(optimizer.history["u"][-6:]) > 0.4
+
+
+@pytest.mark.parametrize("outcome", [Outcome(goal="maximize", high=100), Outcome(target=99.5)])
+def test_the_possible_gain_is_never_more_than_is_possible(outcome):
+    [optimizer], grid = studies(1, {"y": outcome}), [(u, v) for u in (0, 0.5, 1) for v in (0, 0.5, 1)]
+    rows = [{"u": u, "v": v, "y": 99.5 - 80 * ((u - 0.5) ** 2 + (v - 0.5) ** 2)} for u, v in grid]
+    optimizer.tell([row | lot for row in rows for lot in LOTS])
+    assert optimizer.recommend().possible_gain < 5
+
+
+def test_no_peak_hides_beyond_a_limit_among_failures_or_beside_a_rounded_level():
+    outcomes, points = {"y": Outcome(goal="maximize"), "load": Outcome(at_most=0.3)}, np.linspace(0, 1, 15)
+    [limited], [failing] = studies(1, outcomes, {"u": UNIT}), studies(1, parameters={"u": UNIT})
+    [ladder] = studies(1, parameters={"u": Real(0, 1, step=0.25)})
+    limited.tell([{"u": u, "y": math.exp(7 * u), "load": u} | lot for u in points for lot in LOTS])
+    failing.tell([{"u": u, "y": -((u - 0.3) ** 2) if u < 0.6 else "failed"} | lot for u in points for lot in LOTS])
+    ladder.tell([{"u": u / 4 - 0.002 * (u > 0), "y": -((u / 4 - 0.5) ** 2)} | lot for u in range(5) for lot in LOTS])
+    assert limited.recommend().possible_gain < 1
+    assert failing.recommend().probability_best > 0.9
+    assert ladder.recommend().probability_best > 0.95
+
+
+def test_a_live_system_tries_the_levels_that_might_meet_a_limit():
+    def measure(k, lot):
+        return {"y": k - 0.1 * lot, "load": 0.3 * (k % 4)}
+
+    outcomes = {"y": Outcome(goal="maximize"), "load": Outcome(at_most=0.1)}
+    optimizers = play(studies(4, outcomes, {"k": Categorical(range(12))}), measure, [6] + [1] * 22)
+    assert [choice.parameters["k"] for choice in recommend_each(optimizers)] == [8] * 4
