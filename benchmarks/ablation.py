@@ -29,13 +29,13 @@ def _unhedged(*arguments: Any, hedged: bool) -> PairwiseKnowledgeGradient:
 
 
 VARIANTS: dict[str, tuple[str, dict[str, object]]] = {  # the runs, and what is replaced in phidro
-    "default": (f"{_LANDSCAPES}|{_TABLES}answer", {}),
+    "default": (f"{_LANDSCAPES}|{_TABLES}", {}),
     "spread not tripled": (f"{_ANSWER}|{_TABLES}answer", {"policy.rules.SPREAD": 1.0}),
     "weights not hedged": (_ANSWER, {"criteria.PairwiseKnowledgeGradient.of": _unhedged}),
     "no own value": (_ANSWER, {"policy.rules.OWN_VALUE": 0.0}),
     "no gap term": (_ANSWER, {"policy.rules.GAP_VALUE": 0.0}),
     "no pessimism": (_OUTCOMES, {"policy.rules.PESSIMISM": 0.0}),
-    "beta of 1.5": (_OUTCOMES, {"policy.rules.NARROW_BETA": 1.5}),
+    "beta of 1.5": (f"{_OUTCOMES}|{_TABLES}outcomes", {"policy.rules.NARROW_BETA": 1.5}),
     "no narrow bends": (_OUTCOMES, {"surrogate.prior._REAL_PRIORS": [*prior._REAL_PRIORS[:-2], *[(-30.0, 0.1)] * 2]}),
     "no moved rows": (_OUTCOMES, {"surrogate.ensemble.MOVE": 0.0}),
     "no hidden peaks": (_OUTCOMES, {"decision.assessment.HIDDEN_PEAKS": 0.0}),

@@ -1,7 +1,7 @@
 """Score the folders that `suite_play.py` wrote, by the runner's own truths, and print Markdown tables.
 
     python benchmarks/suite_play.py suite results/now 0 64
-    PYTHONPATH=CHECKOUT_OF_c97a017 python benchmarks/suite_play.py suite results/release 0 8
+    PYTHONPATH=CHECKOUT_OF_c97a017 python benchmarks/suite_play.py suite results/release 0 6
     python -m benchmarks.suite report results/now results/release
 
     python benchmarks/suite_play.py suite_tuning results/base 100 16    # and again for each variant of the code
@@ -232,14 +232,21 @@ def regret_rows(now: pd.DataFrame, release: pd.DataFrame) -> list[dict[str, str]
     rows = [
         ("Cumulative regret, one goal", "outcomes", "cumulative", PLAIN),
         ("Cumulative regret with limits", "outcomes", "cumulative", "family == 'limits'"),
-        ("Final regret, one goal", "answer", "final", PLAIN),
+        *(("Final regret, one goal", user, "final", PLAIN) for user in USERS),
         *(("Final regret with limits", user, "final", "family == 'limits'") for user in USERS),
         *(("Lost hypervolume", user, "final", "family == 'goals'") for user in USERS),
     ]
-    return [
-        {"Measure": name, "User": user, "Ratio": ratio(now, release, measure, f"{where} and user == '{user}'")}
-        for name, user, measure, where in rows
-    ]
+    # The mean of a few skewed regrets is usually too low. Groups of as many seeds as the release has share that bias.
+    size = release["seed"].nunique()
+    groups = [group for _, group in now.groupby(now["seed"] // size) if group["seed"].nunique() == size]
+
+    def row(name: str, user: str, measure: str, where: str) -> dict[str, str]:
+        where = f"{where} and user == '{user}'"
+        logs = [log_ratio(group.query(where), release.query(where), measure, False).value for group in groups]
+        alike = {f"In groups of {size} seeds": f"{np.exp(np.mean(logs)):.2f}"}
+        return {"Measure": name, "User": user, "Ratio": ratio(now, release, measure, where)} | alike
+
+    return [row(*each) for each in rows]
 
 
 def calibration_rows(now: pd.DataFrame, release: pd.DataFrame) -> list[dict[str, str]]:
