@@ -143,3 +143,24 @@ def test_a_live_system_tries_the_levels_that_might_meet_a_limit():
     outcomes = {"y": Outcome(goal="maximize"), "load": Outcome(at_most=0.1)}
     optimizers = play(studies(4, outcomes, {"k": Categorical(range(12))}), measure, [6] + [1] * 22)
     assert [choice.parameters["k"] for choice in recommend_each(optimizers)] == [8] * 4
+
+
+def test_a_limit_on_an_outcome_that_spans_decades_is_met_closely():
+    outcomes = {"y": Outcome(goal="maximize"), "wear": Outcome(at_most=math.exp(3))}
+    optimizers = studies(4, outcomes)
+    for seed, optimizer in enumerate(optimizers):
+        points = enumerate(scipy.stats.qmc.Sobol(2, seed=seed).random(16))
+        optimizer.tell(
+            [{"u": u, "v": v, "lot": i % 2, "y": u + v, "wear": math.exp(6 * u + 4.5 * v)} for i, (u, v) in points]
+        )
+    found = np.array([list(choice.parameters.values()) for choice in recommend_each(optimizers)])
+    assert (found @ [6, 4.5]).max() < 3.1
+    assert np.median(found.sum(1)) > 0.45  # of at most 2/3
+
+
+@pytest.mark.parametrize("counting", [True, False])
+def test_a_context_that_is_only_predicted_to_be_good_gets_run(counting):
+    settings = {"reference": [{"c": c} for c in range(4)], "choose_context": True, "outcomes_count": counting}
+    optimizer = Optimizer({"u": UNIT}, {"c": Categorical(range(4))}, "y", radius=math.inf, **settings)
+    optimizer.tell([{"u": u, "c": c, "y": c - 4 * (u - 0.5) ** 2} for u in np.linspace(0, 1, 7) for c in range(3)])
+    assert 3 in [row["c"] for row in optimizer.ask(4)]
