@@ -20,7 +20,7 @@ from phidro.policy.task import Task
 _LEADERS = 5
 _LONG, _FEWER = 16, 128  # on a longer shortlist, a decision that is no leader has only so many samples
 _SURE = 0.95  # the chance that no decision is better by more than the possible gain
-HIDDEN_PEAKS = 20.0  # how many higher peaks are expected to hide, over the mean square of the gaps
+HIDDEN_PEAKS = 30.0  # how many higher peaks are expected to hide, over the mean square of the gaps
 _HEIGHT = 0.5  # their mean height above the best decision, over its lead on a typical one
 _UNIFORM = Constant((np.random.default_rng(0).permutation(SAMPLES) + 0.5) / SAMPLES)
 
