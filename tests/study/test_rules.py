@@ -66,7 +66,7 @@ def test_each_rule_wins_by_its_own_measure_and_a_missed_peak_is_within_the_gain(
     assert (regrets(recommend_each(lab)) < 0.05).sum() >= 7
     missed = regrets(choices := recommend_each(live))
     assert (missed > 0.2).any()
-    assert (missed <= [choice.possible_gain for choice in choices]).sum() >= 7
+    assert (missed <= [choice.possible_gain for choice in choices]).all()
 
 
 def test_the_possible_gain_vanishes_once_no_gap_is_left():
